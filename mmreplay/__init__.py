@@ -1,0 +1,25 @@
+"""A memory-mapped, compressed, crash-safe experience replay store.
+
+The names in `__all__` are the public interface. Modules not named in the manual are private.
+"""
+
+from mmreplay.batch import Batch
+from mmreplay.errors import DamageError, EmptyError, Error, LockedError
+from mmreplay.opening import open
+from mmreplay.replay import Replay
+from mmreplay.schema import Field
+from mmreplay.storage.stacks import Stack
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "DamageError",
+    "EmptyError",
+    "Error",
+    "Field",
+    "LockedError",
+    "Replay",
+    "Stack",
+    "open",
+]

@@ -1,0 +1,49 @@
+"""What reading returns."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from mmreplay.schema import build
+from mmreplay.values import Array, Ids
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Batch:
+    """Transitions as plain arrays that the caller owns, with the batch on axis 0.
+
+    `obs`, `action` and `next_obs` are nested as they were added. Whatever `fields` left out, or
+    does not apply, is None. The TD target is always ``reward + discount * Q(next_obs)``.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    terminated: Array
+    truncated: Array
+    has_next_obs: Array
+    discount: Array
+    steps: Ids
+    ids: Ids
+    streams: Ids
+    extras: Any
+    history_mask: Any = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        parts = (
+            f"{field.name}={build(value, _Outline)}"
+            for field in fields(self)
+            if (value := getattr(self, field.name)) is not None
+        )
+        return f"Batch({', '.join(parts)})"
+
+
+class _Outline:
+    def __init__(self, array: Array) -> None:
+        self._text = f"{array.dtype}{list(array.shape)}"
+
+    def __repr__(self) -> str:
+        return self._text

@@ -1,0 +1,64 @@
+"""Every error that mmreplay raises. Each is an `Error`, and also the builtin that fits it."""
+
+
+class Error(Exception):
+    """The base of all errors of this package."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument is out of range, or a value has the wrong shape or keys."""
+
+
+class CastError(ArgumentError, TypeError):
+    """A value is of a type that cannot be stored or used without loss."""
+
+
+class NotHeldError(Error, KeyError):
+    """The store does not hold an id, the frames before it, or a field."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would quote the message
+
+
+class EmptyError(Error, ValueError):
+    """Nothing, or too little, can be drawn."""
+
+
+class ClosedError(Error, ValueError):
+    """The store has been closed."""
+
+
+class ReadOnlyError(Error, PermissionError, ValueError):
+    """A writing call was made on a reader."""
+
+
+class FormatError(Error, ValueError):
+    """The folder holds something else, or a format version that this release does not know."""
+
+
+class StorageError(Error, OSError):
+    """The file system failed. `errno` says how."""
+
+
+class DeniedError(StorageError, PermissionError):
+    """The file system refused access."""
+
+
+class NotFoundError(StorageError, FileNotFoundError):
+    """There is no store at the path."""
+
+
+class ExistsError(StorageError, FileExistsError):
+    """Something is already at the path."""
+
+
+class LockedError(StorageError, BlockingIOError):
+    """Another writer has the store open."""
+
+
+class DamageError(StorageError, ValueError):
+    """A file of the store is cut short or fails its checksum."""
+
+
+class MissingFileError(DamageError, FileNotFoundError):
+    """A file of the store is gone."""

@@ -1,0 +1,164 @@
+"""What the kernel offers. Nothing in it is thread-safe: callers hold the store's lock.
+
+A *ref* names an observation: ``2 * id`` for obs and ``2 * id + 1`` for next_obs. Where padding is
+allowed, a negative id or ref reads as zeros. Ids and refs are C-contiguous int64 arrays.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Array = NDArray[Any]
+_Ids = NDArray[np.int64]
+_Flags = NDArray[np.bool_]
+_Shape = tuple[int, ...]
+
+BLOCK: int
+MAX_DEPTH: int
+MAX_STREAMS: int
+
+def choose_routines(portable: bool) -> None:
+    """Switches the whole process to the portable routines, or back to the fastest."""
+
+def routines() -> str: ...
+def crc32c(data: bytes | memoryview | _Array, seed: int = 0) -> int: ...
+def start_writeback(descriptor: int) -> None: ...
+def clock() -> float: ...
+def empty_pool() -> None:
+    """Frees the memory kept for output arrays."""
+
+class Files:
+    paths: list[str]
+    def __init__(
+        self,
+        paths: list[str],
+        salt: int,
+        first: int,
+        layouts: list[tuple[int, int, int, int, bool]],
+    ) -> None:
+        """Each layout is (depth, outer, inner, pitch, raw)."""
+    @property
+    def first(self) -> int: ...
+    @property
+    def rows(self) -> int: ...
+    def sizes(self) -> list[int]:
+        """Bytes per file, pending ones included."""
+    def stored(self) -> list[int]: ...
+    def tail_sums(self) -> list[int]: ...
+    def put(self, index: int, data: bytes) -> None: ...
+    def pending(self, index: int) -> tuple[bytes, bytes, int]:
+        """What to append to a file and to its checksums, and the tail sum that results."""
+    def map(self, index: int, size: int, sums_path: str, growing: bool) -> None:
+        """Prepares a file for `settle`; changes nothing that can be read."""
+    def settle(self, rows: int, sizes: list[int], tail_sums: list[int]) -> None:
+        """Reads these sizes from the maps from now on, and drops what was pending."""
+    def read(self, index: int, at: int, size: int) -> bytes: ...
+    def close(self) -> None: ...
+
+class Rule:
+    """What an id needs in order to be drawn; see mm_rule in log.h."""
+
+    def __init__(
+        self,
+        history: int = 1,
+        ahead: int = 1,
+        stride: int = 1,
+        sequence: bool = False,
+        cross_runs: bool = False,
+        episode_start: bool = False,
+    ) -> None: ...
+
+class Log:
+    def __init__(
+        self,
+        columns: list[tuple[_Shape, np.dtype[Any], bool]],
+        screens: list[tuple[_Shape, np.dtype[Any]]],
+    ) -> None:
+        """A column's flag says that each row holds obs and then next_obs."""
+    @property
+    def start(self) -> int: ...
+    @property
+    def stop(self) -> int: ...
+    @property
+    def segments(self) -> tuple[Any, ...]: ...
+    def set_segments(self, segments: tuple[Files, ...], start: int, stop: int) -> None: ...
+    def tails(self, count: int) -> bytes: ...
+    def set_tails(self, data: bytes) -> None: ...
+    def end_batch(self) -> None:
+        """Decides, from the disk reads of this batch, whether the next asks for its pages first."""
+    def require(self, ids: _Ids) -> None: ...
+    def take(self, columns: list[int], indices: _Ids, refs: bool) -> list[_Array]: ...
+    def gather(self, screen: int, obs_refs: _Ids | None, next_refs: _Ids | None) -> list[Any]: ...
+    def refs(self, ids: _Ids, after: bool) -> _Ids: ...
+    def endings(self, ids: _Ids) -> tuple[_Flags, _Flags, _Flags, _Ids]:
+        """terminated, truncated, has_next_obs and stream."""
+    def beginnings(self, ids: _Ids) -> tuple[_Flags, _Ids]:
+        """Whether each row starts an episode, and its step in its run."""
+    def reach(
+        self, ids: _Ids, length: int, sequence: bool, cross_runs: bool = False
+    ) -> tuple[_Ids, _Ids]:
+        """The number of rows in each window, and its last id."""
+    def windows(
+        self, ids: _Ids, length: int, sequence: bool, cross_runs: bool = False
+    ) -> tuple[_Ids, _Ids, _Ids]:
+        """The ids of each window, padded with -1, and then as `reach`."""
+    def histories(self, refs: _Ids, length: int, repeat: bool) -> tuple[_Ids, _Ids]:
+        """The refs that lead up to each ref, and how many of them are not padding."""
+    def drawable(self, ids: _Ids, rule: Rule) -> _Flags: ...
+    def draw(self, bit_generator: np.random.BitGenerator, count: int, rule: Rule) -> _Ids:
+        """Uniform draws by rejection; fewer than `count` where drawable ids are rare."""
+
+class Slot:
+    def __init__(
+        self, index: int, shape: _Shape, dtype: np.dtype[Any], convert: Callable[[Any], _Array]
+    ) -> None: ...
+
+class Appender:
+    """Appends until the log reaches `until_id`, or `until_pending` bytes wait to be written."""
+
+    capacity: int
+    until_id: int
+    until_pending: int
+    deadline: float
+    def __init__(self, log: Log, n_streams: int, plans: tuple[Any, ...], slots: list[Slot]) -> None:
+        """`plans` nests the slots as obs, next_obs, action, reward and extras are nested."""
+    @property
+    def n_streams(self) -> int: ...
+    @property
+    def segment_size(self) -> int: ...
+    @property
+    def pending_size(self) -> int: ...
+    @property
+    def full(self) -> bool: ...
+    @property
+    def due(self) -> bool: ...
+    def flushed(self) -> None: ...
+    def update_digests(self) -> None: ...
+    def enter_segment(self, size: int, new_layouts: bool) -> None: ...
+    def regroup(self, segment: Files) -> None: ...
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        stream: Any,
+        extras: Any,
+        first: Any,
+    ) -> bool:
+        """False, with nothing stored, if upkeep is due or the arguments need a closer look."""
+    def add_rows(
+        self,
+        values: list[_Array],
+        nexts: list[_Array | None],
+        rows: _Ids,
+        streams: _Ids,
+        flags: NDArray[np.uint8],
+        first: NDArray[np.int8],
+        position: int,
+    ) -> int:
+        """Appends `rows[position:]` until upkeep is due, and returns the position reached."""

@@ -1,0 +1,65 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
+"""The binding of the C kernel. _core.pyi lists what it offers."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.ref cimport Py_INCREF
+from libc.math cimport fabs, pow
+from libc.stdint cimport INT64_MAX, int8_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from mmreplay.kernel.c cimport *
+
+import os
+
+import numpy as np
+
+from mmreplay.errors import DamageError, NotHeldError
+
+cnp.import_array()
+mm_choose_routines(False)
+
+MAX_STREAMS = MM_STREAMS
+MAX_DEPTH = MM_MAX_DEPTH
+BLOCK = MM_BLOCK
+
+
+cdef void *allocate(size_t count, size_t size) except NULL:
+    cdef void *memory = calloc(count + 1, size)
+    if not memory:
+        raise MemoryError
+    return memory
+
+
+def choose_routines(bint portable):
+    mm_choose_routines(portable)
+
+
+def routines():
+    return mm_simd.name.decode()
+
+
+def crc32c(data, uint32_t seed=0):
+    cdef Py_buffer view
+    PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+    seed = mm_simd.crc(seed, <const uint8_t *> view.buf, view.len)
+    PyBuffer_Release(&view)
+    return seed
+
+
+def start_writeback(int descriptor):
+    with nogil:
+        mm_start_writeback(descriptor)
+
+
+include "outputs.pxi"
+include "files.pxi"
+include "log.pxi"
+include "appender.pxi"

@@ -1,0 +1,198 @@
+/* Rows: deciding whether each continues its stream's run, and writing its columns. */
+#include "append.h"
+
+#include <stdlib.h>
+
+static mm_segment *newest(const mm_log *log) { return log->segments[log->n_segments - 1]; }
+
+/* The scratch buffer holds an observation as frames, the same as it came, and a spare record. */
+static bool reserve_scratch(mm_appender *appender, size_t *part) {
+    *part = 0;
+    for (size_t screen = 0; screen < appender->log->n_screens; screen++)
+        if (*part < appender->log->screen_sizes[screen]) *part = mm_padded(appender->log->screen_sizes[screen]);
+    return mm_reserve(&appender->scratch, 3 * *part + 4 * MM_LANE);
+}
+
+static const uint8_t *as_frames(mm_appender *appender, const mm_layout *layout, const uint8_t *observation) {
+    if (layout->outer == 1) return observation;
+    mm_simd->split(layout, observation, appender->scratch.bytes);
+    return appender->scratch.bytes;
+}
+
+static size_t paired_size(const mm_log *log) {
+    size_t size = 0;
+    for (size_t column = 0; column < log->n_columns; column++) size += log->paired[column] ? log->widths[column] : 0;
+    return size;
+}
+
+static void free_stream(const mm_log *log, mm_stream *stream) {
+    for (size_t screen = 0; stream->tracks && screen < log->n_screens; screen++) free(stream->tracks[screen].slots);
+    free(stream->tracks);
+    free(stream->values);
+    *stream = (mm_stream){0};
+}
+
+/* Sets a stream up, with the next_obs of its last row if that can still be read. */
+static bool wake_stream(mm_appender *appender, uint16_t index, size_t part) {
+    mm_log *log = appender->log;
+    mm_stream *stream = appender->streams + index;
+    const mm_layout *layouts = newest(log)->layouts;
+    stream->tracks = calloc(log->n_screens + 1, sizeof(mm_track));
+    stream->values = malloc(paired_size(log) + 1);
+    bool sound = stream->tracks && stream->values;
+    for (size_t screen = 0; sound && screen < log->n_screens; screen++)
+        sound = mm_track_init(stream->tracks + screen, layouts + screen);
+    if (!sound) {
+        free_stream(log, stream);
+        return false;
+    }
+    const mm_tail *tail = log->tails + index;
+    if (!tail->step || tail->last < log->start) return true;
+
+    const int64_t ref = 2 * tail->last + 1;
+    uint8_t *values = stream->values, *observation = appender->scratch.bytes + part;
+    for (size_t column = 0; column < log->n_columns; column++) {
+        if (!log->paired[column]) continue;
+        mm_take(log, &(size_t){MM_FIXED_FILES + column}, &values, 1, &ref, 1, true);
+        values += log->widths[column];
+    }
+    for (size_t screen = 0; screen < log->n_screens; screen++) {
+        mm_gather(log, screen, (const int64_t *[2]){&ref, NULL}, (uint8_t *[2]){observation, NULL}, 1, 1);
+        mm_track_load(stream->tracks + screen, layouts + screen, as_frames(appender, layouts + screen, observation));
+    }
+    /* Damage in an old row must not stop new ones: the digest stands in, and readers report it. */
+    stream->known = !log->fault && !log->out_of_memory;
+    log->fault = NULL;
+    log->out_of_memory = false;
+    return true;
+}
+
+static uint32_t digest_of_row(const mm_log *log, const mm_row *row) {
+    uint32_t digest = 0;
+    for (size_t column = 0; column < log->n_columns; column++)
+        if (log->paired[column]) digest = mm_simd->crc(digest, row->values[column], log->widths[column]);
+    for (size_t screen = 0; screen < log->n_screens; screen++)
+        digest = mm_simd->crc(digest, row->values[log->n_columns + screen], log->screen_sizes[screen]);
+    return digest;
+}
+
+bool mm_update_digests(mm_appender *appender) {
+    mm_log *log = appender->log;
+    size_t part;
+    if (!reserve_scratch(appender, &part)) return false;
+    for (uint32_t index = 0; index < appender->n_streams; index++) {
+        mm_stream *stream = appender->streams + index;
+        if (!stream->changed) continue;
+        uint32_t digest = mm_simd->crc(0, stream->values, paired_size(log));
+        for (size_t screen = 0; screen < log->n_screens; screen++) {
+            const mm_layout *layout = newest(log)->layouts + screen;
+            const uint8_t *frames[MM_MAX_DEPTH];
+            for (size_t k = 0; k < layout->depth; k++) frames[k] = mm_track_frame(stream->tracks + screen, layout, k);
+            mm_simd->join(layout, frames, appender->scratch.bytes, false);
+            digest = mm_simd->crc(digest, appender->scratch.bytes, log->screen_sizes[screen]);
+        }
+        log->tails[index].digest = digest;
+        stream->changed = false;
+    }
+    return true;
+}
+
+void mm_leave_segment(mm_appender *appender, bool layouts) {
+    for (uint32_t index = 0; index < appender->n_streams; index++) {
+        mm_stream *stream = appender->streams + index;
+        if (layouts) free_stream(appender->log, stream);
+        for (size_t screen = 0; stream->tracks && screen < appender->log->n_screens; screen++)
+            stream->tracks[screen].segment = NULL;
+    }
+    appender->segment_size = 0;
+    appender->full = false;
+}
+
+static bool reserve_row(const mm_log *log, mm_segment *segment) {
+    bool sound = mm_reserve(&segment->files[MM_FLAGS_FILE].pending, 1) &&
+                 mm_reserve(&segment->files[MM_LINK_FILE].pending, sizeof(mm_link));
+    for (size_t column = 0; sound && column < log->n_columns; column++)
+        sound = mm_reserve(&segment->files[MM_FIXED_FILES + column].pending, 2 * log->widths[column]);
+    for (size_t screen = 0; sound && screen < log->n_screens; screen++) {
+        mm_file *files = mm_screen_files(log, segment, screen);
+        size_t frames = 2 * segment->layouts[screen].depth;
+        sound = mm_reserve(&files[MM_WINDOW_FILE].pending, sizeof(uint32_t)) &&
+                mm_reserve(&files[MM_TABLE_FILE].pending, frames * sizeof(mm_entry)) &&
+                mm_reserve(&files[MM_HEAP_FILE].pending, 2 * log->screen_sizes[screen] + 4 * MM_LANE) &&
+                mm_reserve(segment->owners + screen, frames * sizeof(uint16_t));
+    }
+    return sound;
+}
+
+/* This and the next return whether obs is the observation that the stream held. */
+static bool append_columns(mm_log *log, mm_stream *stream, const mm_row *row) {
+    bool same = true;
+    uint8_t *held = stream->values;
+    for (size_t column = 0; column < log->n_columns; column++) {
+        mm_buffer *pending = &newest(log)->files[MM_FIXED_FILES + column].pending;
+        const size_t width = log->widths[column];
+        mm_put(pending, row->values[column], width);
+        if (!log->paired[column] || !width) continue;
+        same = same && stream->known && !memcmp(held, row->values[column], width);
+        mm_put(pending, row->flags & MM_HAS_NEXT ? row->nexts[column] : NULL, width);
+        memcpy(held, pending->bytes + pending->size - width, width);
+        held += width;
+    }
+    return same;
+}
+
+static bool append_screen(mm_appender *appender, size_t screen, const mm_row *row, uint8_t *spare) {
+    mm_log *log = appender->log;
+    mm_segment *segment = newest(log);
+    const mm_layout *layout = segment->layouts + screen;
+    mm_file *files = mm_screen_files(log, segment, screen);
+    mm_track *track = appender->streams[row->stream].tracks + screen;
+
+    const uint8_t *frames = as_frames(appender, layout, row->values[log->n_columns + screen]);
+    const bool same = mm_track_follows(track, layout, frames, 0);
+    if (!same || track->segment != segment) mm_track_push(track, segment, files, screen, row->stream, frames, spare);
+    uint32_t shift = MM_UNKNOWN_SHIFT;
+    if (row->flags & MM_HAS_NEXT) {
+        frames = as_frames(appender, layout, row->nexts[log->n_columns + screen]);
+        shift = mm_track_push(track, segment, files, screen, row->stream, frames, spare);
+    }
+    mm_put(&files[MM_WINDOW_FILE].pending, &(uint32_t){track->newest << 8 | shift}, sizeof(uint32_t));
+
+    appender->full |= mm_file_size(files + MM_HEAP_FILE) + 2 * log->screen_sizes[screen] > UINT32_MAX ||
+                      mm_file_size(files + MM_TABLE_FILE) / sizeof(mm_entry) + 2 * layout->depth > MM_MAX_FRAMES;
+    return same;
+}
+
+bool mm_append(mm_appender *appender, const mm_row *row) {
+    mm_log *log = appender->log;
+    mm_segment *segment = newest(log);
+    mm_stream *stream = appender->streams + row->stream;
+    mm_tail *tail = log->tails + row->stream;
+    size_t part;
+    if (!reserve_scratch(appender, &part) || !reserve_row(log, segment)) return false;
+    if (!stream->tracks && !wake_stream(appender, row->stream, part)) return false;
+    if (row->stream >= appender->n_streams) appender->n_streams = row->stream + 1u;
+
+    bool same = append_columns(log, stream, row);
+    for (size_t screen = 0; screen < log->n_screens; screen++)
+        same &= append_screen(appender, screen, row, appender->scratch.bytes + 2 * part);
+    if (tail->step && !stream->known) same = digest_of_row(log, row) == tail->digest;
+
+    const bool continues = tail->step && same && row->first != 1;
+    const uint8_t flags = row->flags | (continues ? MM_CONTINUES : row->first ? MM_FIRST : 0);
+    const int64_t back = tail->last < 0 ? 0 : log->stop - tail->last;
+    const mm_link link = {back > UINT32_MAX ? 0 : (uint32_t)back, continues ? tail->step : 0, row->stream};
+    mm_put(&segment->files[MM_FLAGS_FILE].pending, &flags, 1);
+    mm_put(&segment->files[MM_LINK_FILE].pending, &link, sizeof link);
+
+    const bool open = row->flags == MM_HAS_NEXT;
+    *tail = (mm_tail){log->stop++, !open ? 0 : link.step < UINT32_MAX ? link.step + 1 : link.step, 0};
+    stream->known = stream->changed = open;
+    segment->rows++;
+
+    uint64_t size = 0;
+    for (size_t index = 0; index < mm_file_count(log); index++) size += mm_file_size(segment->files + index);
+    appender->pending_size += size - appender->segment_size;
+    appender->segment_size = size;
+    return true;
+}

@@ -1,0 +1,68 @@
+/* Appending rows to the newest segment's pending buffers. Nothing here touches a file. */
+#ifndef MM_APPEND_H
+#define MM_APPEND_H
+
+#include "log.h"
+
+/* One screen of one stream: its newest stack, and how its frames have been coded so far. */
+typedef struct {
+    uint8_t *slots;  /* a ring of depth + 1 padded frames, then the key frame */
+    uint32_t oldest; /* the slot of the stack's oldest frame */
+    const mm_segment *segment; /* where this stack is stored, if anywhere that can be referred to */
+    uint32_t newest, key;      /* frame numbers in that segment */
+    uint32_t key_size, chain, chain_size, groups;
+    uint64_t group_sizes;
+} mm_track;
+
+typedef struct {
+    mm_track *tracks; /* NULL until the stream is used */
+    uint8_t *values;  /* its newest observation in the paired columns */
+    bool known;       /* the above hold the next_obs of the stream's last row */
+    bool changed;     /* the tail's digest is out of date */
+} mm_stream;
+
+typedef struct {
+    mm_log *log;
+    mm_stream streams[MM_STREAMS];
+    mm_buffer scratch;
+    uint32_t n_streams;      /* one more than the highest stream ever used */
+    uint64_t pending_size;   /* bytes appended since the caller last zeroed this */
+    uint64_t segment_size;   /* bytes in the newest segment */
+    bool full;               /* the format allows the newest segment no further row */
+} mm_appender;
+
+typedef struct {
+    const uint8_t **values; /* per column and then per screen: the value, or obs */
+    const uint8_t **nexts;  /* likewise next_obs, where there is one and it is known */
+    uint16_t stream;
+    uint8_t flags;          /* of MM_TERMINATED, MM_TRUNCATED and MM_HAS_NEXT */
+    int8_t first;           /* 1, 0, or -1 to leave it to the comparison */
+} mm_row;
+
+/* Appends a whole row, or nothing if memory runs out. Leaves log->start to the caller. */
+bool mm_append(mm_appender *, const mm_row *);
+/* Brings the digests in log->tails up to date. */
+bool mm_update_digests(mm_appender *);
+/* Must be called before a new segment is appended to, and again with `layouts` if they change. */
+void mm_leave_segment(mm_appender *, bool layouts);
+/* Orders a segment's pending frames by stream, so that a sample is one short read. */
+bool mm_regroup(mm_appender *, mm_segment *);
+
+/* frames.c */
+bool mm_track_init(mm_track *, const mm_layout *);
+const uint8_t *mm_track_frame(const mm_track *, const mm_layout *, size_t k);
+void mm_track_load(mm_track *, const mm_layout *, const uint8_t *frames);
+bool mm_track_follows(const mm_track *, const mm_layout *, const uint8_t *frames, size_t shift);
+/* Stores the frames by which a stack differs from the track's, and returns their number. The
+ * caller has reserved room; `spare` holds a frame and 4 * MM_LANE bytes more. */
+uint32_t mm_track_push(mm_track *, mm_segment *, mm_file *files, size_t screen, uint16_t stream,
+                       const uint8_t *frames, uint8_t *spare);
+
+static inline void mm_put(mm_buffer *buffer, const void *bytes, size_t size) {
+    if (!size) return;
+    if (bytes) memcpy(buffer->bytes + buffer->size, bytes, size);
+    else memset(buffer->bytes + buffer->size, 0, size);
+    buffer->size += size;
+}
+
+#endif

@@ -1,0 +1,111 @@
+/* The routines for x86-64 processors with AVX2. Only marked functions use its instructions. */
+#include "simd.h"
+
+#ifndef __x86_64__
+const mm_routines *mm_avx2_routines(void) { return NULL; }
+#else
+
+#include <immintrin.h>
+#include <string.h>
+
+#define ROUTINE __attribute__((target("avx2,popcnt")))
+#define CRC_PART 1360 /* three interleaved parts fill most of a 4,096-byte block */
+
+static _Alignas(64) uint8_t spread_order[256][MM_LANE], pack_order[256][MM_LANE];
+static uint32_t crc_skip[4][256]; /* what CRC_PART zero bytes do to a CRC, byte by byte */
+
+ROUTINE static inline __m128i load16(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
+ROUTINE static inline __m256i load32(const uint8_t *p) { return _mm256_loadu_si256((const __m256i *)p); }
+ROUTINE static inline unsigned word_bytes(unsigned mask) { return 2 * (unsigned)__builtin_popcount(mask); }
+
+ROUTINE static inline bool differs4(const uint8_t *a, const uint8_t *b) {
+    __m256i bits = _mm256_or_si256(_mm256_xor_si256(load32(a), load32(b)),
+                                   _mm256_xor_si256(load32(a + 32), load32(b + 32)));
+    return !_mm256_testz_si256(bits, bits);
+}
+
+ROUTINE static inline unsigned diff_mask(const uint8_t *a, const uint8_t *b) {
+    __m128i same = _mm_cmpeq_epi16(load16(a), load16(b));
+    return ~(unsigned)_mm_movemask_epi8(_mm_packs_epi16(same, same)) & 255;
+}
+
+ROUTINE static inline void pack(const uint8_t *lane, unsigned mask, uint8_t *end) {
+    _mm_storeu_si128((__m128i *)(end - MM_LANE), _mm_shuffle_epi8(load16(lane), load16(pack_order[mask])));
+}
+
+ROUTINE static inline void blend(uint8_t *out, const uint8_t *base, const uint8_t *words, unsigned mask) {
+    __m128i order = load16(spread_order[mask]); /* its top bit marks the bytes to keep */
+    __m128i spread = _mm_shuffle_epi8(load16(words), order);
+    _mm_storeu_si128((__m128i *)out, _mm_blendv_epi8(spread, load16(base), order));
+}
+
+/* The caller fences once its batch is done (mm_fence in log.h). */
+ROUTINE static inline void copy_out(uint8_t *to, const uint8_t *from, size_t size, bool bypass) {
+    if (!bypass || ((uintptr_t)to | size) % 16) {
+        memcpy(to, from, size);
+        return;
+    }
+    size_t at = 0;
+    if ((uintptr_t)to % 32) {
+        _mm_stream_si128((__m128i *)to, load16(from));
+        at = 16;
+    }
+    for (; at + 32 <= size; at += 32) _mm256_stream_si256((__m256i *)(to + at), load32(from + at));
+    if (at < size) _mm_stream_si128((__m128i *)(to + at), load16(from + at));
+}
+
+#include "codec.h"
+#include "stacks.h"
+
+ROUTINE static inline uint64_t crc_word(uint64_t crc, const uint8_t *bytes) {
+    uint64_t word;
+    memcpy(&word, bytes, sizeof word);
+    return _mm_crc32_u64(crc, word);
+}
+
+static inline uint64_t skip_part(uint64_t crc) {
+    return crc_skip[0][crc & 255] ^ crc_skip[1][crc >> 8 & 255] ^ crc_skip[2][crc >> 16 & 255] ^
+           crc_skip[3][crc >> 24];
+}
+
+ROUTINE static uint32_t crc32c(uint32_t seed, const uint8_t *bytes, size_t size) {
+    uint64_t crc = ~seed;
+    for (; size >= 3 * CRC_PART; size -= 3 * CRC_PART, bytes += 3 * CRC_PART) {
+        uint64_t second = 0, third = 0;
+        for (size_t at = 0; at < CRC_PART; at += 8) {
+            crc = crc_word(crc, bytes + at);
+            second = crc_word(second, bytes + CRC_PART + at);
+            third = crc_word(third, bytes + 2 * CRC_PART + at);
+        }
+        crc = skip_part(skip_part(crc) ^ second) ^ third;
+    }
+    for (; size >= 8; size -= 8, bytes += 8) crc = crc_word(crc, bytes);
+    for (; size; size--) crc = _mm_crc32_u8((uint32_t)crc, *bytes++);
+    return ~(uint32_t)crc;
+}
+
+ROUTINE static void fill_tables(void) {
+    for (unsigned mask = 0; mask < 256; mask++) {
+        unsigned packed = 0, start = MM_LANE - word_bytes(mask);
+        for (unsigned byte = 0; byte < MM_LANE; byte++) {
+            bool chosen = mask >> byte / 2 & 1;
+            spread_order[mask][byte] = chosen ? (uint8_t)packed : 0x80;
+            if (chosen) pack_order[mask][start + packed++] = (uint8_t)byte;
+        }
+    }
+    for (unsigned bit = 0; bit < 32; bit++) { /* a CRC is linear, so 32 runs give the whole table */
+        uint64_t crc = 1u << bit;
+        for (int at = 0; at < CRC_PART; at += 8) crc = _mm_crc32_u64(crc, 0);
+        for (unsigned byte = 0; byte < 256; byte++)
+            if (byte >> bit % 8 & 1) crc_skip[bit / 8][byte] ^= (uint32_t)crc;
+    }
+}
+
+const mm_routines *mm_avx2_routines(void) {
+    static const mm_routines routines = {"avx2", encode, patch, unfold, split, join, crc32c};
+    if (!__builtin_cpu_supports("avx2")) return NULL;
+    if (!crc_skip[0][1]) fill_tables();
+    return &routines;
+}
+
+#endif

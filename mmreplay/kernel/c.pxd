@@ -1,0 +1,124 @@
+# The C declarations that the binding uses. The headers carry the contracts.
+from libc.stdint cimport int8_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+
+cdef extern from "append.h" nogil:
+    ctypedef bint bool
+    enum:
+        MM_LANE, MM_BLOCK, MM_STREAMS, MM_MAX_DEPTH, MM_FIXED_FILES
+        MM_TERMINATED, MM_TRUNCATED, MM_HAS_NEXT, MM_FIRST, MM_CONTINUES
+    const size_t MM_TOO_BIG
+
+    ctypedef struct mm_layout:
+        uint32_t depth, outer, inner, pitch
+        bool raw
+
+    ctypedef struct mm_routines:
+        const char *name
+        size_t (*encode)(const uint8_t *, const uint8_t *, size_t, size_t, uint8_t *, size_t) noexcept nogil
+        bool (*patch)(uint8_t *, size_t, const uint8_t *, size_t) noexcept nogil
+        bool (*unfold)(uint8_t *, size_t, size_t, const uint8_t *, size_t, uint8_t *) noexcept nogil
+        uint32_t (*crc)(uint32_t, const uint8_t *, size_t) noexcept nogil
+
+    const mm_routines *mm_simd
+    void mm_choose_routines(bool portable)
+
+    ctypedef struct mm_buffer:
+        uint8_t *bytes
+        size_t size
+
+    ctypedef struct mm_map:
+        const uint8_t *bytes
+
+    ctypedef struct mm_file:
+        mm_map data, sums
+        uint64_t stored
+        mm_buffer pending
+        uint32_t tail_sum, salt
+
+    bool mm_reserve(mm_buffer *, size_t more)
+    void mm_put(mm_buffer *, const void *bytes, size_t size)
+    void mm_buffer_free(mm_buffer *)
+    int mm_map_file(mm_map *, const char *path, size_t size, bool growing)
+    bool mm_file_prepare(mm_file *, uint64_t stored)
+    void mm_file_settle(mm_file *, uint64_t stored, uint32_t tail_sum)
+    uint32_t mm_file_pending_sums(const mm_file *, uint32_t *sums)
+    bool mm_file_check(mm_file *, uint64_t block)
+    void mm_file_advise(mm_file *, uint64_t at, uint64_t size)
+    void mm_file_close(mm_file *)
+    uint64_t mm_file_size(const mm_file *)
+    const uint8_t *mm_file_read(mm_file *, uint64_t at, uint64_t size)
+    bool mm_thread_read_disk()
+    void mm_start_writeback(int descriptor)
+
+    ctypedef struct mm_link:
+        uint32_t back, step
+        uint16_t stream
+
+    ctypedef struct mm_tail:
+        int64_t last
+        uint32_t step, digest
+
+    ctypedef struct mm_segment:
+        int64_t first, rows
+        mm_file *files
+        mm_layout *layouts
+        mm_buffer *owners
+
+    ctypedef struct mm_log:
+        int64_t start, stop
+        size_t n_segments, n_columns, n_screens
+        mm_segment **segments
+        int64_t *firsts
+        size_t *widths
+        bool *paired
+        size_t *screen_sizes
+        mm_tail *tails
+        bool cold, out_of_memory
+        const mm_file *fault
+        uint64_t fault_at
+
+    ctypedef struct mm_rule:
+        int64_t history, ahead, stride
+        bool sequence, cross_runs, episode_start
+
+    ctypedef struct mm_short:
+        pass
+
+    size_t mm_file_count(const mm_log *)
+    uint8_t mm_flags(mm_log *, int64_t id)
+    mm_link mm_link_of(mm_log *, int64_t id)
+    void mm_want_rows(mm_log *, const int64_t *ids, size_t n)
+    int64_t mm_before(mm_log *, int64_t id)
+    int64_t mm_after(mm_log *, int64_t id, bool cross_runs)
+    int64_t mm_walk(mm_log *, int64_t id, int64_t length, bool sequence, bool cross_runs, int64_t *ids, int64_t *last)
+    int64_t mm_history(mm_log *, int64_t ref, int64_t length, int64_t *refs)
+    bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo)
+    void mm_take(mm_log *, const size_t *files, uint8_t **outs, size_t count, const int64_t *indices, size_t n, bool refs)
+    void mm_gather(mm_log *, size_t screen, const int64_t **refs, uint8_t **outs, size_t n, size_t width)
+
+    ctypedef struct mm_appender:
+        mm_log *log
+        mm_buffer scratch
+        uint32_t n_streams
+        uint64_t pending_size, segment_size
+        bool full
+
+    ctypedef struct mm_row:
+        const uint8_t **values
+        const uint8_t **nexts
+        uint16_t stream
+        uint8_t flags
+        int8_t first
+
+    bool mm_append(mm_appender *, const mm_row *)
+    bool mm_update_digests(mm_appender *)
+    void mm_leave_segment(mm_appender *, bool layouts)
+    bool mm_regroup(mm_appender *, mm_segment *)
+
+
+cdef extern from "numpy/random/bitgen.h" nogil:
+    ctypedef struct bitgen_t:
+        void *state
+        uint64_t (*next_uint64)(void *) noexcept nogil
+        double (*next_double)(void *) noexcept nogil

@@ -1,0 +1,186 @@
+/* A stream's sequence of frames: which ones are new, and what each is predicted from.
+ *
+ * Frames come in groups. The first of a group patches the key frame and the others patch the frame
+ * before, so one decode is a key frame and at most GROUP patches, while key frames stay rare.
+ */
+#include <stdlib.h>
+
+#include "append.h"
+
+#define GROUP 16
+#define MAX_GROUPS 64 /* per key frame: bounds what one damaged key frame takes with it */
+
+static uint8_t *slot(const mm_track *track, const mm_layout *layout, size_t index) {
+    return track->slots + index * mm_padded(mm_frame_size(layout));
+}
+
+static uint8_t *ring(const mm_track *track, const mm_layout *layout, size_t k) {
+    k += track->oldest;
+    return slot(track, layout, k > layout->depth ? k - layout->depth - 1 : k);
+}
+
+bool mm_track_init(mm_track *track, const mm_layout *layout) {
+    size_t size = (layout->depth + 2) * mm_padded(mm_frame_size(layout));
+    *track = (mm_track){.slots = aligned_alloc(64, size)};
+    if (track->slots) memset(track->slots, 0, size);
+    return track->slots;
+}
+
+const uint8_t *mm_track_frame(const mm_track *track, const mm_layout *layout, size_t k) {
+    return ring(track, layout, k);
+}
+
+void mm_track_load(mm_track *track, const mm_layout *layout, const uint8_t *frames) {
+    size_t size = mm_frame_size(layout);
+    for (size_t k = 0; k < layout->depth; k++) memcpy(ring(track, layout, k), frames + k * size, size);
+}
+
+bool mm_track_follows(const mm_track *track, const mm_layout *layout, const uint8_t *frames, size_t shift) {
+    size_t size = mm_frame_size(layout);
+    for (size_t k = 0; k + shift < layout->depth; k++)
+        if (memcmp(frames + k * size, ring(track, layout, k + shift), size)) return false;
+    return true;
+}
+
+/* Encodes the frame in the ring's free slot. Returns its base, and leaves its record in `out`. */
+static uint32_t encode_frame(mm_track *track, const mm_layout *layout, bool linked, uint8_t *out,
+                             uint8_t *spare, size_t *record_size) {
+    const size_t size = mm_frame_size(layout), lanes = mm_lanes(size), limit = size - size / 8;
+    const uint8_t *frame = ring(track, layout, layout->depth);
+    uint8_t *key = slot(track, layout, layout->depth + 1);
+    const bool in_group = linked && track->chain < GROUP && track->chain_size < 2 * size;
+
+    size_t patch = MM_TOO_BIG, alone = MM_TOO_BIG;
+    if (in_group) patch = mm_simd->encode(frame, ring(track, layout, layout->depth - 1), lanes, 0, out, limit);
+    else if (linked && track->groups < MAX_GROUPS) patch = mm_simd->encode(frame, key, lanes, 0, out, limit);
+    if (!in_group || patch > track->key_size - track->key_size / 4)
+        alone = mm_simd->encode(frame, NULL, lanes, layout->pitch, spare, limit);
+
+    /* A key frame has grown stale once a group costs more than the average so far, its own size
+     * included. */
+    bool stale = patch == MM_TOO_BIG || alone <= patch ||
+                 (!in_group && alone != MM_TOO_BIG && patch * (track->groups + 1) > alone + track->group_sizes);
+    if (!stale) {
+        if (!in_group) {
+            track->groups++;
+            track->group_sizes += patch;
+            track->chain = track->chain_size = 0;
+        }
+        track->chain++;
+        track->chain_size += (uint32_t)patch;
+        *record_size = patch;
+        return in_group ? track->newest : track->key;
+    }
+    *record_size = alone == MM_TOO_BIG ? size : alone;
+    memcpy(out, alone == MM_TOO_BIG ? frame : spare, *record_size);
+    memcpy(key, frame, size);
+    track->key_size = (uint32_t)*record_size;
+    track->chain = 1;
+    track->chain_size = track->groups = 0;
+    track->group_sizes = 0;
+    return alone == MM_TOO_BIG ? MM_RAW_FRAME : MM_KEY_FRAME;
+}
+
+static uint32_t find_shift(const mm_track *track, const mm_layout *layout, const uint8_t *frames) {
+    if (layout->depth > 1 && mm_track_follows(track, layout, frames, 1)) return 1;
+    uint32_t shift = 0;
+    while (shift < layout->depth && (shift == 1 || !mm_track_follows(track, layout, frames, shift))) shift++;
+    return shift;
+}
+
+uint32_t mm_track_push(mm_track *track, mm_segment *segment, mm_file *files, size_t screen, uint16_t stream,
+                       const uint8_t *frames, uint8_t *spare) {
+    const mm_layout *layout = segment->layouts + screen;
+    const size_t size = mm_frame_size(layout);
+    mm_file *table = files + MM_TABLE_FILE, *heap = files + MM_HEAP_FILE;
+    const uint32_t shift = track->segment == segment ? find_shift(track, layout, frames) : layout->depth;
+
+    for (size_t k = layout->depth - shift; k < layout->depth; k++) {
+        const bool linked = track->segment == segment;
+        const uint32_t number = (uint32_t)(mm_file_size(table) / sizeof(mm_entry));
+        mm_entry entry = {.previous = linked ? track->newest : MM_NO_FRAME, .base = MM_RAW_FRAME};
+        memcpy(ring(track, layout, layout->depth), frames + k * size, size);
+        if (layout->raw) {
+            mm_put(&heap->pending, frames + k * size, size);
+        } else {
+            size_t record_size;
+            uint8_t *out = heap->pending.bytes + heap->pending.size;
+            entry.base = encode_frame(track, layout, linked, out, spare, &record_size);
+            heap->pending.size += record_size;
+        }
+        entry.end = (uint32_t)mm_file_size(heap);
+        mm_put(&table->pending, &entry, sizeof entry);
+        mm_put(segment->owners + screen, &stream, sizeof stream);
+        if (entry.base >= MM_KEY_FRAME) track->key = number;
+        track->newest = number;
+        track->segment = segment;
+        track->oldest = track->oldest == layout->depth ? 0 : track->oldest + 1;
+    }
+    return shift;
+}
+
+static uint32_t renumber(uint32_t number, uint32_t first, const uint32_t *numbers) {
+    return number >= first && number < MM_KEY_FRAME ? numbers[number - first] : number;
+}
+
+static bool regroup_screen(mm_appender *appender, mm_segment *segment, size_t screen) {
+    mm_file *files = mm_screen_files(appender->log, segment, screen);
+    mm_file *table = files + MM_TABLE_FILE, *heap = files + MM_HEAP_FILE;
+    uint16_t *owners = (uint16_t *)segment->owners[screen].bytes;
+    const mm_entry *entries = (const mm_entry *)table->pending.bytes;
+    const uint32_t count = (uint32_t)(table->pending.size / sizeof(mm_entry));
+    const uint32_t first = (uint32_t)(table->stored / sizeof(mm_entry)), offset = (uint32_t)heap->stored;
+
+    uint32_t ordered = 1;
+    while (ordered < count && owners[ordered - 1] <= owners[ordered]) ordered++;
+    if (ordered >= count) return true;
+
+    /* A counting sort. It is stable, so a frame still comes after those that it refers to. */
+    struct { uint32_t frames, bytes; } *starts;
+    const size_t starts_size = (appender->n_streams + 1) * sizeof *starts;
+    if (!mm_reserve(&appender->scratch, starts_size + 4 * count + table->pending.size + heap->pending.size))
+        return false;
+    starts = memset(appender->scratch.bytes, 0, starts_size);
+    uint32_t *numbers = (uint32_t *)(appender->scratch.bytes + starts_size);
+    mm_entry *new_entries = (mm_entry *)(numbers + count);
+    uint8_t *new_heap = (uint8_t *)(new_entries + count);
+
+    for (uint32_t i = 0; i < count; i++) {
+        starts[owners[i] + 1].frames++;
+        starts[owners[i] + 1].bytes += entries[i].end - (i ? entries[i - 1].end : offset);
+    }
+    for (uint32_t stream = 1; stream <= appender->n_streams; stream++) {
+        starts[stream].frames += starts[stream - 1].frames;
+        starts[stream].bytes += starts[stream - 1].bytes;
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t start = i ? entries[i - 1].end : offset, size = entries[i].end - start;
+        uint32_t place = starts[owners[i]].frames++;
+        memcpy(new_heap + starts[owners[i]].bytes, heap->pending.bytes + (start - offset), size);
+        starts[owners[i]].bytes += size;
+        numbers[i] = first + place;
+        new_entries[place] = (mm_entry){offset + starts[owners[i]].bytes,
+                                        renumber(entries[i].previous, first, numbers),
+                                        renumber(entries[i].base, first, numbers)};
+    }
+    memcpy(table->pending.bytes, new_entries, table->pending.size);
+    memcpy(heap->pending.bytes, new_heap, heap->pending.size);
+
+    uint32_t *windows = (uint32_t *)files[MM_WINDOW_FILE].pending.bytes;
+    for (size_t row = 0; row < files[MM_WINDOW_FILE].pending.size / sizeof *windows; row++)
+        windows[row] = renumber(windows[row] >> 8, first, numbers) << 8 | (windows[row] & 255);
+    for (uint32_t stream = 0, i = 0; stream < appender->n_streams; stream++) {
+        while (i < starts[stream].frames) owners[i++] = (uint16_t)stream;
+        mm_track *tracks = appender->streams[stream].tracks;
+        if (!tracks || tracks[screen].segment != segment) continue;
+        tracks[screen].newest = renumber(tracks[screen].newest, first, numbers);
+        tracks[screen].key = renumber(tracks[screen].key, first, numbers);
+    }
+    return true;
+}
+
+bool mm_regroup(mm_appender *appender, mm_segment *segment) {
+    for (size_t screen = 0; screen < appender->log->n_screens; screen++)
+        if (!regroup_screen(appender, segment, screen)) return false;
+    return true;
+}

@@ -1,0 +1,115 @@
+/* Moving along streams and runs. Rows link backwards only; the way forward is searched for. */
+#include "log.h"
+
+#define SCAN_ROWS 256
+
+uint8_t mm_flags(mm_log *log, int64_t id) {
+    mm_segment *segment = mm_locate(log, id);
+    uint8_t flags;
+    mm_copy(log, segment->files + MM_FLAGS_FILE, (uint64_t)(id - segment->first), &flags, 1);
+    return flags;
+}
+
+mm_link mm_link_of(mm_log *log, int64_t id) {
+    mm_segment *segment = mm_locate(log, id);
+    mm_link link;
+    uint64_t at = (uint64_t)(id - segment->first) * sizeof link;
+    mm_copy(log, segment->files + MM_LINK_FILE, at, &link, sizeof link);
+    if (link.stream < MM_STREAMS) return link;
+    mm_fail(log, segment->files + MM_LINK_FILE, at);
+    return (mm_link){0};
+}
+
+void mm_want_rows(mm_log *log, const int64_t *ids, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        if (ids[i] < 0) continue;
+        mm_segment *segment = mm_locate(log, ids[i]);
+        uint64_t row = (uint64_t)(ids[i] - segment->first);
+        mm_want(log, segment->files + MM_FLAGS_FILE, row, 1);
+        mm_want(log, segment->files + MM_LINK_FILE, row * sizeof(mm_link), sizeof(mm_link));
+    }
+}
+
+int64_t mm_before(mm_log *log, int64_t id) {
+    if (!(mm_flags(log, id) & MM_CONTINUES)) return -1;
+    int64_t back = mm_link_of(log, id).back;
+    return back && id - back >= log->start ? id - back : -1;
+}
+
+/* The first row of `stream` from `id` on. Over random rows, it reads one row per stream on average. */
+static int64_t search(mm_log *log, int64_t id, uint16_t stream) {
+    while (id < log->stop) {
+        mm_segment *segment = mm_locate(log, id);
+        mm_file *file = segment->files + MM_LINK_FILE;
+        uint64_t at = (uint64_t)(id - segment->first) * sizeof(mm_link);
+        uint64_t rows = ((at < file->stored ? file->stored : mm_file_size(file)) - at) / sizeof(mm_link);
+        if (rows > SCAN_ROWS) rows = SCAN_ROWS;
+        const mm_link *links = (const mm_link *)mm_file_read(file, at, rows * sizeof(mm_link));
+        if (!links || !rows) {
+            mm_fail(log, file, at);
+            break;
+        }
+        for (uint64_t row = 0; row < rows; row++)
+            if (links[row].stream == stream) return id + (int64_t)row;
+        id += (int64_t)rows;
+    }
+    return -1;
+}
+
+int64_t mm_after(mm_log *log, int64_t id, bool cross_runs) {
+    if (!cross_runs && (mm_flags(log, id) & (MM_TERMINATED | MM_TRUNCATED | MM_HAS_NEXT)) != MM_HAS_NEXT)
+        return -1;
+    mm_link link = mm_link_of(log, id);
+    if (log->tails[link.stream].last == id) return -1;
+    /* Environments that step together come round at a fixed distance. */
+    int64_t next = id + link.back;
+    if (!link.back || next >= log->stop || mm_link_of(log, next).back != link.back)
+        next = search(log, id + 1, link.stream);
+    return next >= 0 && (cross_runs || mm_flags(log, next) & MM_CONTINUES) ? next : -1;
+}
+
+static bool has_target(uint8_t flags) { return flags & (MM_HAS_NEXT | MM_TERMINATED); }
+
+int64_t mm_walk(mm_log *log, int64_t id, int64_t length, bool sequence, bool cross_runs, int64_t *ids,
+                int64_t *last) {
+    int64_t count = 0;
+    do {
+        if (ids) ids[count] = id;
+        *last = id;
+    } while (++count < length && (id = mm_after(log, id, cross_runs)) >= 0 &&
+             (sequence || has_target(mm_flags(log, id))));
+    return count;
+}
+
+int64_t mm_history(mm_log *log, int64_t ref, int64_t length, int64_t *refs) {
+    int64_t real = 0;
+    while (true) {
+        if (refs) refs[length - 1 - real] = ref;
+        if (++real == length) return real;
+        if (ref % 2) {
+            ref--;
+        } else if (mm_flags(log, ref / 2) & MM_FIRST) {
+            break;
+        } else if ((ref = 2 * mm_before(log, ref / 2)) < 0) {
+            return -1;
+        }
+    }
+    for (int64_t i = 0; refs && i < length - real; i++) refs[i] = -1;
+    return real;
+}
+
+bool mm_drawable(mm_log *log, int64_t id, const mm_rule *rule, mm_short *memo) {
+    uint8_t flags = mm_flags(log, id);
+    if (!rule->sequence && !has_target(flags)) return false;
+    if (rule->episode_start && !(flags & MM_FIRST)) return false;
+    if (rule->stride > 1 && mm_link_of(log, id).step % rule->stride) return false;
+    if (rule->history > 1 && mm_history(log, 2 * id, rule->history, NULL) < 0) return false;
+    if (rule->ahead <= 1) return true;
+
+    if (memo) memo += mm_link_of(log, id).stream;
+    if (memo && memo->from <= id && id < memo->to) return false;
+    int64_t last;
+    if (mm_walk(log, id, rule->ahead, rule->sequence, rule->cross_runs, NULL, &last) == rule->ahead) return true;
+    if (memo) *memo = (mm_short){id, last + 1};
+    return false;
+}

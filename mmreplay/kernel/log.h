@@ -1,0 +1,158 @@
+/* The log of segments, as the kernel sees it. docs/format.md describes the bytes.
+ *
+ * Nothing here is thread-safe: the caller holds one lock per log. A read that fails sets
+ * log->fault and yields zeros or stops early, so results count only while the fault is clear.
+ */
+#ifndef MM_LOG_H
+#define MM_LOG_H
+
+#include <string.h>
+
+#include "file.h"
+
+#define MM_STREAMS 4096
+#define MM_MAX_DEPTH 64
+
+enum { MM_TERMINATED = 1, MM_TRUNCATED = 2, MM_HAS_NEXT = 4, MM_FIRST = 8, MM_CONTINUES = 16 };
+enum { MM_FLAGS_FILE, MM_LINK_FILE, MM_FIXED_FILES }; /* then the columns, then three per screen */
+enum { MM_WINDOW_FILE, MM_TABLE_FILE, MM_HEAP_FILE, MM_SCREEN_FILES };
+
+typedef struct __attribute__((packed)) {
+    uint32_t back; /* ids back to the stream's previous row; 0 if there is none */
+    uint32_t step; /* rows before this one in its run */
+    uint16_t stream;
+} mm_link;
+
+/* A window is (newest frame << 8 | shift): next_obs ends at that frame, and obs `shift` before. */
+#define MM_UNKNOWN_SHIFT 255
+#define MM_MAX_FRAMES (1u << 24)
+
+#define MM_NO_FRAME UINT32_MAX
+#define MM_RAW_FRAME UINT32_MAX
+#define MM_KEY_FRAME (UINT32_MAX - 1)
+#define MM_MAX_CHAIN 256 /* most records behind one frame */
+
+typedef struct {
+    uint32_t end;      /* of its record in the heap; it starts where the entry before ends */
+    uint32_t previous; /* the frame before it in its stream: a lower number, or MM_NO_FRAME */
+    uint32_t base;     /* the frame it patches: a lower number, MM_RAW_FRAME or MM_KEY_FRAME */
+} mm_entry;
+
+typedef struct {
+    int64_t last;    /* the stream's newest id; -1 if it has none */
+    uint32_t step;   /* the step that would continue its run; 0 if the run is over */
+    uint32_t digest; /* CRC-32C of that row's next_obs, for when the row itself is gone */
+} mm_tail;
+
+typedef struct {
+    int64_t first, rows;
+    mm_file *files;
+    mm_layout *layouts; /* per screen */
+    mm_buffer *owners;  /* per screen: the stream (uint16) of each pending frame */
+} mm_segment;
+
+typedef struct {
+    int64_t start, stop; /* the ids held; the segments cover them without a gap */
+    size_t n_segments, n_columns, n_screens;
+    mm_segment **segments;
+    int64_t *firsts;
+    size_t *widths;       /* per column: bytes of one value */
+    bool *paired;         /* per column: a row holds obs and then next_obs */
+    size_t *screen_sizes; /* per screen: bytes of one observation */
+    mm_tail tails[MM_STREAMS];
+    bool cold;            /* pages are likely on disk only */
+    bool out_of_memory;
+    const mm_file *fault;
+    uint64_t fault_at;
+} mm_log;
+
+/* A ref names an observation: 2 * id for obs, 2 * id + 1 for next_obs. Negative ones read as zeros. */
+
+static inline size_t mm_file_count(const mm_log *log) {
+    return MM_FIXED_FILES + log->n_columns + MM_SCREEN_FILES * log->n_screens;
+}
+
+static inline mm_file *mm_screen_files(const mm_log *log, const mm_segment *segment, size_t screen) {
+    return segment->files + MM_FIXED_FILES + log->n_columns + MM_SCREEN_FILES * screen;
+}
+
+static inline mm_segment *mm_locate(const mm_log *log, int64_t id) {
+    size_t low = 0;
+    for (size_t n = log->n_segments; n > 1; n -= n / 2) low += log->firsts[low + n / 2] <= id ? n / 2 : 0;
+    return log->segments[low];
+}
+
+static inline bool mm_fail(mm_log *log, const mm_file *file, uint64_t at) {
+    if (!log->fault) {
+        log->fault = file;
+        log->fault_at = at;
+    }
+    return false;
+}
+
+static inline bool mm_copy(mm_log *log, mm_file *file, uint64_t at, void *out, size_t size) {
+    const uint8_t *bytes = mm_file_read(file, at, size);
+    if (!bytes) {
+        memset(out, 0, size);
+        return mm_fail(log, file, at);
+    }
+    memcpy(out, bytes, size);
+    return true;
+}
+
+/* Starts fetching bytes that are about to be read: from disk if cold, else into the cache. */
+static inline void mm_want(const mm_log *log, mm_file *file, uint64_t at, uint64_t size) {
+    if (log->cold) {
+        mm_file_advise(file, at, size);
+    } else if (at + size <= file->stored) {
+        uint64_t end = at + (size < 4096 ? size : 4096);
+        for (at -= at % 64; at < end; at += 64) __builtin_prefetch(file->data.bytes + at);
+    }
+}
+
+static inline void mm_fence(void) {
+#ifdef __x86_64__
+    __builtin_ia32_sfence();
+#endif
+}
+
+/* links.c: moving along streams. Ids given must be held; -1 stands for "none". */
+
+typedef struct {
+    int64_t history; /* rows whose observations must be known, this one included */
+    int64_t ahead;   /* rows that the window must have, this one included */
+    int64_t stride;  /* the step in the run must be a multiple of this */
+    bool sequence;   /* a window of rows as they are, rather than an n-step transition */
+    bool cross_runs;
+    bool episode_start;
+} mm_rule;
+
+typedef struct {
+    int64_t from, to; /* a stretch of one stream whose windows are all too short */
+} mm_short;
+
+uint8_t mm_flags(mm_log *, int64_t id);
+mm_link mm_link_of(mm_log *, int64_t id);
+void mm_want_rows(mm_log *, const int64_t *ids, size_t n);
+int64_t mm_before(mm_log *, int64_t id);
+int64_t mm_after(mm_log *, int64_t id, bool cross_runs);
+/* Walks a window of at most `length` rows, and returns how many it has. `ids` may be NULL. */
+int64_t mm_walk(mm_log *, int64_t id, int64_t length, bool sequence, bool cross_runs, int64_t *ids,
+                int64_t *last);
+/* Writes the `length` refs that end at `ref`, oldest first, with -1 before the episode's start.
+ * Returns how many are real, or -1 if some are lost. `refs` may be NULL. */
+int64_t mm_history(mm_log *, int64_t ref, int64_t length, int64_t *refs);
+/* The one test of whether an id can be drawn. `memo` is NULL, or one zeroed mm_short per stream. */
+bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo);
+
+/* gather.c */
+
+/* Copies one value per id, from each of `count` files. With `refs`, indices are refs. */
+void mm_take(mm_log *, const size_t *files, uint8_t *const *outs, size_t count, const int64_t *indices,
+             size_t n, bool refs);
+/* Decodes n * width observations of one screen for each of two lists of refs; either may be NULL.
+ * Row i of both lists is in time order along one stream, so that shared frames are decoded once. */
+void mm_gather(mm_log *, size_t screen, const int64_t *const refs[2], uint8_t *const outs[2], size_t n,
+               size_t width);
+
+#endif

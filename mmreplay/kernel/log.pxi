@@ -1,0 +1,310 @@
+# Reading the log. Every id is checked here before the C code sees it.
+
+cdef enum:
+    COLD_BATCHES = 3  # batches without a disk read after which pages count as resident
+
+
+@cython.final
+cdef class Rule:
+    cdef mm_rule c
+
+    def __cinit__(self, int64_t history=1, int64_t ahead=1, int64_t stride=1, bint sequence=False,
+                  bint cross_runs=False, bint episode_start=False):
+        self.c = mm_rule(history, ahead, stride, sequence, cross_runs, episode_start)
+
+
+cdef bitgen_t *bit_source(bit_generator) except NULL:
+    return <bitgen_t *> PyCapsule_GetPointer(bit_generator.capsule, "BitGenerator")
+
+
+cdef extern from *:
+    """
+    /* Multiply and shift. Its bias, under count / 2**64, cannot be observed. */
+    #define mm_scale(bits, count) ((int64_t)((unsigned __int128)(bits) * (uint64_t)(count) >> 64))
+    """
+    int64_t mm_scale(uint64_t bits, int64_t count) nogil
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Log:
+    cdef mm_log c
+    cdef list columns, screens
+    cdef readonly tuple segments
+    cdef int cold_batches
+
+    def __cinit__(self, list columns, list screens):
+        cdef size_t index
+        self.columns, self.screens, self.segments = columns, screens, ()
+        self.c.widths = <size_t *> allocate(len(columns), sizeof(size_t))
+        self.c.paired = <bool *> allocate(len(columns), sizeof(size_t))
+        self.c.screen_sizes = <size_t *> allocate(len(screens), sizeof(size_t))
+        self.c.n_columns, self.c.n_screens = len(columns), len(screens)
+        for index, (shape, dtype, paired) in enumerate(columns):
+            self.c.widths[index] = np.prod(shape, dtype=np.int64) * dtype.itemsize
+            self.c.paired[index] = paired
+        for index, (shape, dtype) in enumerate(screens):
+            self.c.screen_sizes[index] = np.prod(shape, dtype=np.int64) * dtype.itemsize
+        self.set_tails(b"")
+        self.c.cold, self.cold_batches = True, 1
+
+    def __dealloc__(self):
+        free(self.c.widths)
+        free(self.c.paired)
+        free(self.c.screen_sizes)
+        free(self.c.segments)
+        free(self.c.firsts)
+
+    @property
+    def start(self):
+        return self.c.start
+
+    @property
+    def stop(self):
+        return self.c.stop
+
+    def set_segments(self, tuple segments not None, int64_t start, int64_t stop):
+        cdef Files segment
+        cdef size_t index
+        cdef mm_layout *layout
+        cdef int64_t reached = (<Files?> segments[0]).c.first if segments else stop
+        cdef bint sound = reached <= start <= stop
+        for segment in segments:
+            sound = sound and segment.c.first == reached and segment.n_files == mm_file_count(&self.c)
+            sound = sound and segment.n_screens == self.c.n_screens
+            for index in range(segment.n_screens if sound else 0):
+                layout = segment.c.layouts + index
+                sound = sound and <size_t> layout.depth * layout.outer * layout.inner == self.c.screen_sizes[index]
+            reached += segment.c.rows
+        if not sound or reached != stop:
+            raise ValueError("the segments do not cover the ids held")
+        cdef mm_segment **pointers = <mm_segment **> allocate(len(segments), sizeof(void *))
+        cdef int64_t *firsts = <int64_t *> allocate(len(segments), sizeof(int64_t))
+        for index, segment in enumerate(segments):
+            pointers[index], firsts[index] = &segment.c, segment.c.first
+        free(self.c.segments)
+        free(self.c.firsts)
+        self.c.segments, self.c.firsts, self.c.n_segments = pointers, firsts, len(segments)
+        self.c.start, self.c.stop = start, stop
+        self.segments = segments
+
+    def tails(self, size_t count):
+        return PyBytes_FromStringAndSize(<char *> self.c.tails, min(count, <size_t> MM_STREAMS) * sizeof(mm_tail))
+
+    def set_tails(self, bytes data):
+        cdef size_t index
+        for index in range(<size_t> MM_STREAMS):
+            self.c.tails[index] = mm_tail(-1, 0, 0)
+        memcpy(self.c.tails, <char *> data, min(<size_t> len(data), MM_STREAMS * sizeof(mm_tail)))
+
+    def end_batch(self):
+        self.cold_batches = COLD_BATCHES if mm_thread_read_disk() else max(self.cold_batches - 1, 0)
+        self.c.cold = self.cold_batches > 0
+
+    cdef int finish(self) except -1:
+        """Turns what went wrong in the C code into an exception."""
+        cdef Files segment
+        cdef const mm_file *fault = self.c.fault
+        cdef bint out_of_memory = self.c.out_of_memory
+        self.c.fault, self.c.out_of_memory = NULL, False
+        if out_of_memory:
+            raise MemoryError
+        if not fault:
+            return 0
+        for segment in self.segments:
+            if segment.c.files <= fault < segment.c.files + segment.n_files:
+                break
+        raise damage(segment.paths[fault - segment.c.files], self.c.fault_at)
+
+    cdef int64_t *held(self, cnp.ndarray indices, bint padded, int shift=0) except? NULL:
+        cdef int64_t *values = int64s(indices)
+        cdef int64_t value
+        cdef Py_ssize_t i
+        for i in range(cnp.PyArray_SIZE(indices)):
+            value = values[i] >> shift
+            if not self.c.start <= value < self.c.stop and not (padded and value < 0):
+                holds = f"ids {self.c.start} to {self.c.stop - 1}" if self.c.start < self.c.stop else "nothing"
+                raise NotHeldError(f"id {value} is not held: the store holds {holds}")
+        return values
+
+    def require(self, cnp.ndarray ids not None):
+        self.held(ids, False)
+
+    def take(self, list columns, cnp.ndarray indices not None, bint refs):
+        cdef const int64_t *values = self.held(indices, True, refs)
+        cdef size_t column, i, count = len(columns), n = cnp.PyArray_SIZE(indices)
+        cdef size_t *files = <size_t *> allocate(2 * count, sizeof(size_t))
+        cdef uint8_t **outs = <uint8_t **> (files + count)
+        cdef cnp.ndarray array
+        cdef list arrays = []
+        try:
+            for i in range(count):
+                column = columns[i]
+                if column >= self.c.n_columns or self.c.paired[column] != refs:
+                    raise IndexError(column)
+                shape, dtype, _ = <tuple> self.columns[column]
+                array = new_values(indices, shape, dtype, self.c.widths[column])
+                files[i], outs[i] = MM_FIXED_FILES + column, <uint8_t *> array.data
+                arrays.append(array)
+            with nogil:
+                mm_take(&self.c, files, outs, count, values, n, refs)
+        finally:
+            free(files)
+        self.finish()
+        return arrays
+
+    def gather(self, size_t screen, cnp.ndarray obs_refs, cnp.ndarray next_refs):
+        cdef const int64_t *refs[2]
+        cdef uint8_t *outs[2]
+        cdef cnp.ndarray wanted, array, like = next_refs if obs_refs is None else obs_refs
+        cdef list arrays = [None, None]
+        cdef size_t side, n = like.shape[0], size = cnp.PyArray_SIZE(like)
+        if screen >= self.c.n_screens:
+            raise IndexError(screen)
+        shape, dtype = <tuple> self.screens[screen]
+        for side in range(2):
+            wanted = next_refs if side else obs_refs
+            refs[side], outs[side] = NULL, NULL
+            if wanted is not None:
+                if not cnp.PyArray_SAMESHAPE(wanted, like):
+                    raise ValueError("the two lists of refs differ in shape")
+                refs[side] = self.held(wanted, True, 1)
+                arrays[side] = array = new_values(wanted, shape, dtype, self.c.screen_sizes[screen])
+                outs[side] = <uint8_t *> array.data
+        if size:
+            with nogil:
+                mm_gather(&self.c, screen, refs, outs, n, size // n)
+        self.finish()
+        return arrays
+
+    def refs(self, cnp.ndarray ids not None, bint after):
+        cdef const int64_t *values = int64s(ids)
+        cdef cnp.ndarray refs = new_like(ids, cnp.NPY_INT64)
+        cdef Py_ssize_t i
+        for i in range(cnp.PyArray_SIZE(ids)):
+            (<int64_t *> refs.data)[i] = -1 if values[i] < 0 else 2 * values[i] + after
+        return refs
+
+    def endings(self, cnp.ndarray ids not None):
+        cdef const int64_t *values = self.held(ids, True)
+        cdef cnp.ndarray terminated = new_like(ids, cnp.NPY_BOOL), truncated = new_like(ids, cnp.NPY_BOOL)
+        cdef cnp.ndarray has_next = new_like(ids, cnp.NPY_BOOL), streams = new_like(ids, cnp.NPY_INT64)
+        cdef size_t i, n = cnp.PyArray_SIZE(ids)
+        cdef uint8_t flags
+        with nogil:
+            mm_want_rows(&self.c, values, n)
+            for i in range(n):
+                flags = mm_flags(&self.c, values[i]) if values[i] >= 0 else 0
+                terminated.data[i] = flags & MM_TERMINATED != 0
+                truncated.data[i] = flags & MM_TRUNCATED != 0
+                has_next.data[i] = flags & MM_HAS_NEXT != 0
+                (<int64_t *> streams.data)[i] = mm_link_of(&self.c, values[i]).stream if values[i] >= 0 else -1
+        self.finish()
+        return terminated, truncated, has_next, streams
+
+    def beginnings(self, cnp.ndarray ids not None):
+        cdef const int64_t *values = self.held(ids, True)
+        cdef cnp.ndarray first = new_like(ids, cnp.NPY_BOOL), steps = new_like(ids, cnp.NPY_INT64)
+        cdef size_t i, n = cnp.PyArray_SIZE(ids)
+        with nogil:
+            mm_want_rows(&self.c, values, n)
+            for i in range(n):
+                first.data[i] = values[i] >= 0 and mm_flags(&self.c, values[i]) & MM_FIRST != 0
+                (<int64_t *> steps.data)[i] = mm_link_of(&self.c, values[i]).step if values[i] >= 0 else 0
+        self.finish()
+        return first, steps
+
+    def reach(self, cnp.ndarray ids not None, int64_t length, bint sequence, bint cross_runs=False):
+        cdef const int64_t *values = self.held(ids, False)
+        cdef cnp.ndarray counts = new_like(ids, cnp.NPY_INT64), last = new_like(ids, cnp.NPY_INT64)
+        cdef size_t i, n = cnp.PyArray_SIZE(ids)
+        with nogil:
+            mm_want_rows(&self.c, values, n)
+            for i in range(n):
+                (<int64_t *> counts.data)[i] = mm_walk(
+                    &self.c, values[i], length, sequence, cross_runs, NULL, <int64_t *> last.data + i
+                )
+        self.finish()
+        return counts, last
+
+    def windows(self, cnp.ndarray ids not None, int64_t length, bint sequence, bint cross_runs=False):
+        if length < 1:
+            raise ValueError(length)
+        cdef const int64_t *values = self.held(ids, False)
+        cdef cnp.ndarray counts = new_like(ids, cnp.NPY_INT64), last = new_like(ids, cnp.NPY_INT64)
+        cdef cnp.ndarray windows = new_id_rows(ids, length)
+        cdef size_t i, n = cnp.PyArray_SIZE(ids)
+        cdef int64_t k, count
+        cdef int64_t *window
+        with nogil:
+            mm_want_rows(&self.c, values, n)
+            for i in range(n):
+                window = <int64_t *> windows.data + i * length
+                count = mm_walk(&self.c, values[i], length, sequence, cross_runs, window, <int64_t *> last.data + i)
+                (<int64_t *> counts.data)[i] = count
+                for k in range(count, length):
+                    window[k] = -1
+        self.finish()
+        return windows, counts, last
+
+    def histories(self, cnp.ndarray refs not None, int64_t length, bint repeat):
+        if length < 1:
+            raise ValueError(length)
+        cdef const int64_t *values = self.held(refs, True, 1)
+        cdef cnp.ndarray histories = new_id_rows(refs, length), counts = new_like(refs, cnp.NPY_INT64)
+        cdef size_t i, n = cnp.PyArray_SIZE(refs)
+        cdef int64_t k, real = 0
+        cdef int64_t *history
+        with nogil:
+            for i in range(n):
+                history = <int64_t *> histories.data + i * length
+                real = mm_history(&self.c, values[i], length, history) if values[i] >= 0 else 0
+                if real < 0:
+                    break
+                (<int64_t *> counts.data)[i] = real
+                for k in range(length - real):
+                    history[k] = history[length - real] if repeat and real else -1
+        self.finish()
+        if real < 0:
+            raise NotHeldError(
+                f"id {values[i] // 2} has no history of {length}: "
+                "the frames before it were evicted or never stored"
+            )
+        return histories, counts
+
+    def drawable(self, cnp.ndarray ids not None, Rule rule not None):
+        cdef const int64_t *values = self.held(ids, False)
+        cdef cnp.ndarray verdicts = new_like(ids, cnp.NPY_BOOL)
+        cdef size_t i, n = cnp.PyArray_SIZE(ids)
+        cdef mm_short *memo = <mm_short *> allocate(MM_STREAMS, sizeof(mm_short)) if rule.c.ahead > 4 else NULL
+        with nogil:
+            mm_want_rows(&self.c, values, n)
+            for i in range(n):
+                verdicts.data[i] = mm_drawable(&self.c, values[i], &rule.c, memo)
+        free(memo)
+        self.finish()
+        return verdicts
+
+    def draw(self, bit_generator, Py_ssize_t count, Rule rule not None):
+        cdef int64_t held = self.c.stop - self.c.start
+        cdef cnp.ndarray ids = new_ids(count if held else 0)
+        cdef int64_t *values = <int64_t *> ids.data
+        cdef bitgen_t *bits = bit_source(bit_generator)
+        # Rejection goes on while it is cheaper than a scan, or keeps finding ids.
+        cdef int64_t patience = 64 + held // max(4, rule.c.ahead)
+        cdef Py_ssize_t i, found = 0, asked
+        with bit_generator.lock, nogil:
+            while held and found < count and patience > 0 and not self.c.fault:
+                for i in range(found, count):
+                    values[i] = self.c.start + mm_scale(bits.next_uint64(bits.state), held)
+                mm_want_rows(&self.c, values + found, count - found)
+                asked = found
+                for i in range(asked, count):
+                    if mm_drawable(&self.c, values[i], &rule.c, NULL):
+                        values[found] = values[i]
+                        found += 1
+                        patience += 200
+                    else:
+                        patience -= 1
+        self.finish()
+        return ids if found == count else ids[:found]

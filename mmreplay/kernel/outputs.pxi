@@ -1,0 +1,124 @@
+# Output arrays. Fresh pages cost more than decoding into them, so the memory of a large array is
+# kept for the next batch once the array and every view of it are gone. The GIL guards the pool.
+
+cdef extern from *:
+    """
+    #include <sys/mman.h>
+    #ifdef MADV_HUGEPAGE
+    #define mm_prefer_huge_pages(at, size) madvise(at, size, MADV_HUGEPAGE)
+    #else
+    #define mm_prefer_huge_pages(at, size)
+    #endif
+    """
+    void mm_prefer_huge_pages(void *, size_t)
+
+cdef enum:
+    POOL_SLOTS = 32
+    POOLED_MIN = 64 << 10
+    POOLED_MAX = 256 << 20
+    POOL_FLOOR = 64 << 20  # the pool may hold this much, or two of its newest block
+    HUGE_PAGE = 2 << 20
+
+cdef void *pool_memory[POOL_SLOTS]
+cdef size_t pool_sizes[POOL_SLOTS]
+cdef size_t pool_count = 0, pool_total = 0
+
+
+cdef void *leave_pool(size_t slot) noexcept:
+    global pool_count, pool_total
+    cdef void *memory = pool_memory[slot]
+    pool_total -= pool_sizes[slot]
+    pool_count -= 1
+    while slot < pool_count:
+        pool_memory[slot], pool_sizes[slot] = pool_memory[slot + 1], pool_sizes[slot + 1]
+        slot += 1
+    return memory
+
+
+cdef void shrink_pool(size_t count, size_t total) noexcept:
+    cdef size_t size
+    while pool_count > count or pool_total > total:
+        size = pool_sizes[0]
+        munmap(leave_pool(0), size)
+
+
+@cython.final
+@cython.internal
+cdef class Lease:
+    """The base of a pooled array: it lives for as long as anything can see the memory."""
+
+    cdef void *memory
+    cdef size_t size
+
+    def __dealloc__(self):
+        global pool_count, pool_total
+        if self.memory:
+            shrink_pool(POOL_SLOTS - 1, max(<size_t> POOL_FLOOR, 2 * self.size) - self.size)
+            pool_memory[pool_count], pool_sizes[pool_count] = self.memory, self.size
+            pool_count += 1
+            pool_total += self.size
+
+
+cdef Lease lease(size_t size):
+    cdef Lease block = Lease.__new__(Lease)
+    cdef size_t slot = pool_count, unit = HUGE_PAGE if size > HUGE_PAGE else POOLED_MIN
+    block.size = (size + unit - 1) // unit * unit
+    while slot:  # newest first: it is the likeliest to be in the cache
+        slot -= 1
+        if pool_sizes[slot] == block.size:
+            block.memory = leave_pool(slot)
+            return block
+    cdef void *memory = mmap(NULL, block.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    if memory == MAP_FAILED:
+        raise MemoryError
+    mm_prefer_huge_pages(memory, block.size)
+    block.memory = memory
+    return block
+
+
+def empty_pool():
+    shrink_pool(0, 0)
+
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(type, cnp.dtype, int, cnp.npy_intp *, cnp.npy_intp *, void *, int, void *)
+
+
+cdef cnp.ndarray new_values(cnp.ndarray like, tuple shape, cnp.dtype dtype, size_t width):
+    """An uninitialised array with one value of `shape` for each element of `like`."""
+    cdef cnp.npy_intp dims[64]
+    cdef int ndim = like.ndim
+    cdef size_t size = cnp.PyArray_SIZE(like) * width
+    cdef Lease block = lease(size) if POOLED_MIN <= size <= POOLED_MAX else None
+    if ndim + len(shape) > 64:
+        raise ValueError("too many axes")
+    memcpy(dims, like.shape, ndim * sizeof(cnp.npy_intp))
+    for length in shape:
+        dims[ndim] = length
+        ndim += 1
+    Py_INCREF(dtype)  # the call steals a reference
+    if block is None:
+        return PyArray_NewFromDescr(cnp.ndarray, dtype, ndim, dims, NULL, NULL, 0, NULL)
+    cdef cnp.ndarray array = PyArray_NewFromDescr(
+        cnp.ndarray, dtype, ndim, dims, NULL, block.memory, cnp.NPY_ARRAY_CARRAY, NULL
+    )
+    cnp.set_array_base(array, block)
+    return array
+
+
+cdef inline cnp.ndarray new_like(cnp.ndarray like, int kind):
+    return cnp.PyArray_EMPTY(like.ndim, like.shape, kind, 0)
+
+
+cdef inline cnp.ndarray new_ids(cnp.npy_intp count):
+    return cnp.PyArray_EMPTY(1, &count, cnp.NPY_INT64, 0)
+
+
+cdef inline cnp.ndarray new_id_rows(cnp.ndarray like, cnp.npy_intp length):
+    return new_values(like, (length,), np.dtype(np.int64), 8 * length)
+
+
+cdef inline int64_t *int64s(cnp.ndarray array) except? NULL:
+    if not cnp.PyArray_ISSIGNED(array) or cnp.PyArray_ITEMSIZE(array) != 8 or not cnp.PyArray_ISCARRAY_RO(array):
+        raise TypeError("the kernel needs a C-contiguous int64 array")
+    return <int64_t *> array.data

@@ -1,0 +1,121 @@
+"""`open`: checking the settings, and creating or resuming a store under them."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from mmreplay import schema as schemas
+from mmreplay import state
+from mmreplay.errors import ArgumentError, CastError
+from mmreplay.replay import Replay, open_reader
+from mmreplay.schema import Declared
+from mmreplay.handle import Handle
+from mmreplay.storage import stacks
+from mmreplay.storage.claim import claim, has_store
+from mmreplay.storage.folder import explained
+from mmreplay.storage.header import CODECS, Header
+from mmreplay.storage.store import Store
+from mmreplay.storage.writer import Writer
+from mmreplay.values import absolute_path, one_of, real_number, whole_number
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """What the caller asked for. None and "auto" leave a stored setting as it is."""
+
+    capacity: int | None
+    declared: Declared | None
+    stack: Any
+    codec: str
+
+    def check(self, header: Header) -> None:
+        if header.columns.schema is not None:
+            schemas.check_declared(self.declared or {}, header.columns.schema)
+            stacks.declared_stacks(self.stack, header.columns.observed)
+
+    def apply(self, header: Header) -> None:
+        self.check(header)
+        if self.declared is not None and header.columns.schema is None:
+            header.declared = self.declared
+        header.capacity = self.capacity or header.capacity
+        header.stack = header.stack if self.stack == "auto" else self.stack
+        header.codec = header.codec if self.codec == "auto" else self.codec
+
+
+def open(
+    path: str | os.PathLike[str] | None,
+    mode: Literal["a", "x", "r"] = "a",
+    *,
+    capacity: int | None = None,
+    seed: Any = None,
+    schema: Mapping[str, Any] | None = None,
+    stack: Any = "auto",
+    codec: Literal["auto", "raw"] = "auto",
+    commit_every: float | None = 5.0,
+) -> Replay:
+    """Opens the store in the folder `path`, or a temporary one if that is None.
+
+    Mode "a" creates or resumes, "x" must create, and "r" only reads. On resume, what is left out
+    is as stored, and the stored generator goes on whatever `seed` is.
+    """
+    one_of(mode, "mode", ("a", "x", "r"))
+    settings = _Settings(
+        None if capacity is None else whole_number(capacity, "capacity", 1),
+        None if schema is None else schemas.declare(schema),
+        stacks.declare(stack),
+        one_of(codec, "codec", CODECS),
+    )
+    if commit_every is not None:
+        commit_every = real_number(commit_every, "commit_every", 0.0)
+    if mode == "r":
+        if path is None:
+            raise CastError('path: mode="r" needs the path of a store, got None')
+        return _checked_reader(absolute_path(path), seed, settings)
+
+    rng = state.new_generator(seed)
+    if path is not None:
+        return _open_writer(absolute_path(path), mode == "x", settings, rng, commit_every, None)
+
+    import shutil
+    import tempfile
+
+    with explained("create a temporary store"):
+        folder = tempfile.mkdtemp(prefix="mmreplay-")
+    remove = partial(shutil.rmtree, folder, ignore_errors=True)
+    try:
+        return _open_writer(folder, True, settings, rng, commit_every, remove)
+    except BaseException:
+        remove()
+        raise
+
+
+def _checked_reader(path: str, seed: Any, settings: _Settings) -> Replay:
+    replay = open_reader(path, seed)
+    settings.check(replay._handle.store.header)
+    if settings.capacity not in (None, replay.capacity):
+        raise ArgumentError(
+            f"capacity: {path} has {replay.capacity}, and a reader cannot make it {settings.capacity}"
+        )
+    return replay
+
+
+def _open_writer(
+    path: str,
+    must_create: bool,
+    settings: _Settings,
+    rng: Any,
+    commit_every: float | None,
+    cleanup: Callable[[], None] | None,
+) -> Replay:
+    with claim(path, must_create, durable=cleanup is None) as (folder, lock):
+        store = Store(path)
+        if has_store(path):
+            store.refresh()
+            rng = state.generator_from_json(store.header.state.get("generator"), path)
+        settings.apply(store.header)
+        writer = Writer(store, folder, lock, commit_every)
+        if not store.encoded:
+            writer.commit({"generator": state.generator_to_json(rng)})
+        return Replay(Handle(store, writer, rng, cleanup))

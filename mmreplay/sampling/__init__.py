@@ -1,0 +1,1 @@
+"""Which ids to draw, and which view of them to read."""

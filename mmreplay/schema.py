@@ -1,0 +1,281 @@
+"""The shapes, dtypes and nesting of a store's transitions.
+
+A *field* is obs, action, reward or extras. Each is a *tree*: dicts and tuples around *leaves*.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mmreplay.errors import ArgumentError, CastError
+from mmreplay.values import NUMERIC_KINDS, Array, as_array, cast, whole_number
+
+FIELDS = ("obs", "action", "reward", "extras")
+MAX_LEAVES = 256
+MAX_LEAF_BYTES = 256 << 20
+MAX_AXES = 24
+MAX_NESTING = 16
+
+
+@dataclass(frozen=True)
+class Field:
+    """Declares one array in `open(schema=...)`. What is None comes from the first transition."""
+
+    shape: tuple[int, ...] | None = None
+    dtype: "DTypeLike | None" = None
+    mutable: bool = False
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a transition. Its name is its path, such as "obs.camera"."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    mutable: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def convert(
+        self, value: Any, count: int | None = None, keep: Array | None = None, prefix: str = ""
+    ) -> Array:
+        """One value, or `count` of them of which only those in `keep` matter, as it is stored."""
+        name = prefix + self.name
+        array = as_array(value, name)
+        expected = self.shape if count is None else (count, *self.shape)
+        if array.shape != expected:
+            raise ArgumentError(f"{name}: expected shape {expected}, got {array.shape}")
+        if keep is not None and array.dtype != self.dtype:
+            array = array.copy()
+            array[~keep] = 0
+        return cast(array, self.dtype, name)
+
+
+Tree: TypeAlias = "Leaf | dict[str, Tree] | tuple[Tree, ...]"
+Schema: TypeAlias = dict[str, Tree]
+Declared: TypeAlias = dict[str, Any]  # like a Schema, with a Field for each leaf, and gaps
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, dict | tuple):
+        for part in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(part)
+    else:
+        yield tree
+
+
+def build(tree: Any, make: Callable[[Any], Any]) -> Any:
+    """The same nesting, with `make(leaf)` for each leaf."""
+    if type(tree) is dict:
+        return {key: build(part, make) for key, part in tree.items()}
+    if type(tree) is tuple:
+        return tuple(build(part, make) for part in tree)
+    return make(tree)
+
+
+def match(tree: Tree, value: Any, name: str) -> Iterator[tuple[Leaf, Any]]:
+    """Pairs each leaf with its part of `value`, which must be nested in the same way."""
+    if isinstance(tree, Leaf):
+        yield tree, value
+    elif isinstance(tree, dict):
+        if not isinstance(value, Mapping) or set(value) != set(tree):
+            got = f"keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
+            raise ArgumentError(f"{name}: expected a dict with keys {list(tree)}, got {got}")
+        for key, part in tree.items():
+            yield from match(part, value[key], f"{name}.{key}")
+    else:
+        if not isinstance(value, tuple | list) or len(value) != len(tree):
+            got = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
+            raise ArgumentError(f"{name}: expected a tuple of {len(tree)}, got {got}")
+        for index, part in enumerate(tree):
+            yield from match(part, value[index], f"{name}.{index}")
+
+
+def declare(schema: Any) -> Declared:
+    """Checks and normalises the `schema` argument of `open`."""
+    if not isinstance(schema, Mapping) or not set(schema) <= set(FIELDS):
+        got = f"keys {list(schema)}" if isinstance(schema, Mapping) else type(schema).__name__
+        raise ArgumentError(f"schema: expected a dict with keys among {list(FIELDS)}, got {got}")
+    declared = {name: _declare(schema[name], name, 0) for name in FIELDS if name in schema}
+    if not isinstance(declared.get("reward", Field()), Field):
+        raise ArgumentError("schema: reward must be one array, not a dict or tuple")
+    if not isinstance(declared.get("extras", {}), dict):
+        raise ArgumentError("schema: extras must be a dict")
+    for name in FIELDS[:3]:
+        if any(field.mutable for field in leaves(declared.get(name, ()))):
+            raise ArgumentError(f"schema: only extras can be mutable, not {name}")
+    return declared
+
+
+def _declare(spec: Any, name: str, level: int) -> Any:
+    _check_nesting(spec, name, level)
+    if isinstance(spec, Mapping):
+        return {key: _declare(part, f"{name}.{key}", level + 1) for key, part in spec.items()}
+    if _is_shape_and_dtype(spec):
+        spec = Field(tuple(spec[0]), spec[1])
+    elif isinstance(getattr(spec, "spaces", spec), tuple):  # also a Gymnasium Tuple space
+        return tuple(_declare(part, f"{name}.{i}", level + 1) for i, part in enumerate(spec))
+    elif isinstance(spec, str | type | np.dtype):
+        spec = Field(None, spec)
+    elif not isinstance(spec, Field):
+        if getattr(spec, "shape", None) is None or getattr(spec, "dtype", None) is None:
+            raise ArgumentError(
+                f"schema: expected a Field, (shape, dtype), an array or a space for {name}, "
+                f"got {spec!r}"
+            )
+        spec = Field(spec.shape, spec.dtype)
+    shape = spec.shape if spec.shape is None or np.iterable(spec.shape) else (spec.shape,)
+    return Field(
+        None if shape is None else tuple(whole_number(n, f"shape of {name}", 0) for n in shape),
+        None if spec.dtype is None else _numeric_dtype(spec.dtype, name),
+        bool(spec.mutable),
+    )
+
+
+def _is_shape_and_dtype(spec: Any) -> bool:
+    return (
+        isinstance(spec, tuple)
+        and len(spec) == 2
+        and isinstance(spec[0], tuple | list)
+        and all(isinstance(length, int | np.integer) for length in spec[0])
+        and isinstance(spec[1], str | type | np.dtype)
+    )
+
+
+def _numeric_dtype(spec: Any, name: str) -> np.dtype[Any]:
+    try:
+        dtype = np.dtype(spec)
+    except (TypeError, ValueError, SyntaxError):
+        raise CastError(f"{name}: {spec!r} is not a dtype") from None
+    if dtype.kind not in NUMERIC_KINDS:
+        raise CastError(f"{name}: expected a numeric dtype, got {dtype}")
+    return np.dtype(dtype.newbyteorder("=").str)
+
+
+def _check_nesting(value: Any, name: str, level: int) -> None:
+    if level > MAX_NESTING:
+        raise ArgumentError(f"{name}: nested more than {MAX_NESTING} deep")
+    if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+        raise ArgumentError(f"{name}: expected string keys, got {list(value)}")
+
+
+def infer(declared: Declared, example: dict[str, Any], batched: bool) -> Schema:
+    """The schema of a first transition, or of a batch of them, under what was declared."""
+    reward = declared.get("reward", Field())
+    if reward.dtype is None:
+        reward = replace(reward, dtype=np.dtype(np.float32))
+    if not isinstance(example["extras"], Mapping):
+        raise ArgumentError(f"extras: expected a dict, got {type(example['extras']).__name__}")
+    extras = dict.fromkeys(example["extras"]) | declared.get("extras", {})
+    specs = declared | {"reward": reward, "extras": extras}
+    return checked(
+        {name: _infer(specs.get(name), example[name], name, batched, 0) for name in FIELDS}
+    )
+
+
+def _infer(spec: Any, value: Any, name: str, batched: bool, level: int) -> Tree:
+    _check_nesting(value, name, level)
+    if spec is None and isinstance(value, Mapping):
+        spec = dict.fromkeys(value)
+    elif spec is None and isinstance(value, tuple):
+        spec = (None,) * len(value)
+    if isinstance(spec, dict | tuple):
+        keys = list(spec) if isinstance(spec, dict) else range(len(spec))
+        list(match(_outline(spec), value, name))
+        parts = [_infer(spec[k], value[k], f"{name}.{k}", batched, level + 1) for k in keys]  # type: ignore[index]
+        return dict(zip(spec, parts, strict=True)) if isinstance(spec, dict) else tuple(parts)
+
+    spec = spec or Field()
+    array = as_array(value, name)
+    dtype = array.dtype if spec.dtype is None else spec.dtype
+    while isinstance(value, list) and value:
+        value = value[0]
+    if spec.dtype is None and dtype == np.float64 and type(value) in (int, float):
+        dtype = np.float32
+    shape = array.shape[batched:] if spec.shape is None else spec.shape
+    return Leaf(name, shape, _numeric_dtype(dtype, name), spec.mutable)
+
+
+def _outline(spec: dict[str, Any] | tuple[Any, ...]) -> Tree:
+    """The top level of a nesting, with anything accepted below it."""
+    anything = Leaf("", (), np.dtype(bool))
+    return dict.fromkeys(spec, anything) if isinstance(spec, dict) else (anything,) * len(spec)
+
+
+def checked(schema: Schema) -> Schema:
+    """`schema`, if it is within the limits."""
+    found = list(leaves(schema))
+    if len(found) > MAX_LEAVES:
+        raise ArgumentError(f"a transition may have {MAX_LEAVES} arrays, got {len(found)}")
+    names = [leaf.name for leaf in found]
+    for leaf in found:
+        if names.count(leaf.name) > 1:
+            raise ArgumentError(f"{leaf.name}: two arrays have this name; rename a key")
+        if leaf.size > MAX_LEAF_BYTES or max(leaf.shape, default=0) > MAX_LEAF_BYTES:
+            raise ArgumentError(f"{leaf.name}: shape {leaf.shape} is over the limit of 256 MiB")
+        if len(leaf.shape) > MAX_AXES:
+            raise ArgumentError(f"{leaf.name}: {len(leaf.shape)} axes, and the limit is {MAX_AXES}")
+    return schema
+
+
+def check_declared(declared: Any, tree: Any, name: str = "") -> None:
+    """Raises if a declaration contradicts a stored schema."""
+    if isinstance(declared, Field) and isinstance(tree, Leaf):
+        stored = Field(tree.shape, tree.dtype, tree.mutable)
+        agrees = declared.shape in (None, tree.shape) and tree.mutable >= declared.mutable
+        if not agrees or (declared.dtype is not None and declared.dtype != tree.dtype):
+            raise ArgumentError(f"schema: {name} is declared as {declared}, but stored as {stored}")
+        return
+    partial = name in ("", "extras")
+    keys = set(range(len(declared)) if isinstance(declared, tuple) else ())
+    same_kind = type(declared) is type(tree)
+    if same_kind and isinstance(declared, dict):
+        keys = set(declared)
+        same_kind = keys <= set(tree)
+    if not same_kind or not (partial or len(declared) == len(tree)):
+        stored_names = [leaf.name for leaf in leaves(tree)]
+        raise ArgumentError(f"schema: {name} is nested unlike what is stored: {stored_names}")
+    for key in keys:
+        check_declared(declared[key], tree[key], f"{name}.{key}" if name else str(key))
+
+
+def to_json(tree: Any) -> Any:
+    """A schema or a declaration, as the header holds it."""
+    if isinstance(tree, dict):
+        return {"dict": {key: to_json(part) for key, part in tree.items()}}
+    if isinstance(tree, tuple):
+        return {"tuple": [to_json(part) for part in tree]}
+    dtype = None if tree.dtype is None else tree.dtype.str
+    return {"shape": tree.shape, "dtype": dtype, "mutable": tree.mutable}
+
+
+def declared_from_json(node: Any) -> Declared:
+    def read(node: Any) -> Any:
+        if "dict" in node:
+            return {key: read(part) for key, part in node["dict"].items()}
+        if "tuple" in node:
+            return tuple(read(part) for part in node["tuple"])
+        return Field(node["shape"], node["dtype"], node["mutable"])
+
+    return declare(read(node))
+
+
+def schema_from_json(node: Any) -> Schema:
+    def fix(spec: Any, name: str) -> Tree:
+        if isinstance(spec, dict):
+            return {key: fix(part, f"{name}.{key}") for key, part in spec.items()}
+        if isinstance(spec, tuple):
+            return tuple(fix(part, f"{name}.{i}") for i, part in enumerate(spec))
+        if spec.shape is None or spec.dtype is None:
+            raise ArgumentError(f"{name} lacks a shape or dtype")
+        return Leaf(name, spec.shape, spec.dtype, spec.mutable)
+
+    declared = declared_from_json(node)
+    return checked({name: fix(declared[name], name) for name in FIELDS})

@@ -1,0 +1,79 @@
+"""What a Replay commits beside its rows: the generator and the user's metadata."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import ArgumentError, CastError, DamageError
+
+
+def new_generator(seed: Any, name: str = "seed") -> "np.random.Generator":
+    """A PCG64 generator of our own, whatever kind of seed is given."""
+    if isinstance(seed, np.random.Generator | np.random.RandomState):
+        seed = int.from_bytes(seed.bytes(16))
+    try:
+        return np.random.Generator(np.random.PCG64(seed))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name}: expected a non-negative integer, got {seed!r}") from error
+
+
+def as_generator(rng: Any) -> "np.random.Generator":
+    return rng if isinstance(rng, np.random.Generator) else new_generator(rng, "rng")
+
+
+def child_generator(parent: "np.random.Generator", number: int) -> "np.random.Generator":
+    """For the parent's n-th forked child: reproducible, and unlike the parent's and the others'."""
+    state = parent.bit_generator.state["state"]
+    return new_generator([state["state"], state["inc"], number])
+
+
+def generator_to_json(rng: "np.random.Generator") -> list[Any]:
+    state = rng.bit_generator.state
+    words = state["state"]["state"], state["state"]["inc"], state["has_uint32"], state["uinteger"]
+    return [f"{word:x}" for word in words]
+
+
+def generator_from_json(node: Any, path: str) -> "np.random.Generator":
+    rng = new_generator(0)
+    try:
+        state, inc, has_uint32, uinteger = (int(word, 16) for word in node)
+        rng.bit_generator.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": state, "inc": inc},
+            "has_uint32": has_uint32,
+            "uinteger": uinteger,
+        }
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DamageError(f"the header of {path} has no valid generator: {error}") from None
+    return rng
+
+
+def copy_of_metadata(metadata: Any) -> dict[str, Any]:
+    """The metadata as it will read back. NumPy values become plain ones, and tuples lists."""
+    if not isinstance(metadata, dict):
+        raise CastError(f"metadata: expected a dict, got {type(metadata).__name__}")
+    try:
+        _check_keys(metadata)
+        copy: dict[str, Any] = json.loads(json.dumps(metadata, default=_plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CastError(f"metadata: expected JSON values, but {error}") from None
+    return copy
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _check_keys(value: Any, level: int = 0) -> None:
+    if level > 64:
+        raise ValueError("it is nested more than 64 deep")
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"the key {key!r} is not a string")
+        value = list(value.values())
+    for part in value if isinstance(value, list | tuple) else ():
+        _check_keys(part, level + 1)

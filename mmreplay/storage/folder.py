@@ -1,0 +1,186 @@
+"""Every change to the file system, in the order that makes it survive a power cut."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from mmreplay import kernel
+from mmreplay.errors import DeniedError, Error, StorageError
+
+MAX_OPEN_FILES = 64
+WRITEBACK_BYTES = 256 << 10
+
+_SPACE = "Nothing committed is lost. Free some space, then repeat the call."
+_ADVICE = {
+    errno.ENOSPC: _SPACE,
+    errno.EDQUOT: _SPACE,
+    errno.EFBIG: "Nothing committed is lost. Raise the limit on file sizes, then repeat the call.",
+    errno.EIO: "Nothing committed has been changed. Check the disk, then run `mmreplay verify`.",
+    errno.ENODEV: "This file system cannot map files into memory; keep the store on a local disk.",
+    errno.EROFS: 'The file system is read-only; open the store with mode="r".',
+    errno.EACCES: 'Check the permissions. Reading with mode="r" needs no right to write.',
+}
+
+
+@contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """Turns an OSError into one of ours, which says what failed and what to do."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        kind = DeniedError if isinstance(error, PermissionError) else StorageError
+        advice = _ADVICE.get(error.errno or 0, "")
+        message = f"cannot {doing}: {error.strerror or error}. {advice}".strip()
+        raise kind(error.errno, message) from error
+
+
+def _sync(descriptor: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops at the drive's cache
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(descriptor)
+
+
+def sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folders(path: str) -> bool:
+    """Creates a folder and its parents, durably. Returns whether it was new."""
+    if os.path.isdir(path):
+        return False
+    parent = os.path.dirname(path)
+    make_folders(parent)
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise
+        return False
+    try:
+        sync_folder(parent)
+    except OSError:
+        with suppress(OSError):
+            os.rmdir(path)
+        raise
+    return True
+
+
+class Folder:
+    """Writes the files of one folder, and remembers which of them are not durable yet.
+
+    A failed write can be repeated. A failed sync cannot, because the system may have dropped the
+    pages and would report success next time: from then on, `check` raises and nothing is removed.
+    """
+
+    def __init__(self, path: str, durable: bool = True) -> None:
+        self.path = path
+        self.created: set[str] = set()
+        self.failure: OSError | None = None
+        self._durable = durable
+        self._unsynced: dict[str, int] = {}
+        self._has_new_names = False
+
+    def check(self) -> None:
+        if self.failure:
+            raise StorageError(
+                self.failure.errno,
+                f"{self.path} could not be synced to disk ({self.failure.strerror}), so it takes "
+                "no more writes. Close it and open it again to go on from the last commit.",
+            ) from self.failure
+
+    def write(self, name: str, at: int, data: bytes) -> None:
+        path = os.path.join(self.path, name)
+        with explained(f"write {path}"):
+            if name not in self._unsynced:
+                if len(self._unsynced) >= MAX_OPEN_FILES:
+                    self._sync_file(next(iter(self._unsynced)))
+                self.created.add(name)
+                self._has_new_names |= at == 0
+                flags = os.O_WRONLY | (os.O_CREAT if at == 0 else 0)
+                self._unsynced[name] = os.open(path, flags, 0o666)
+            view = memoryview(data)
+            while view:
+                written = os.pwrite(self._unsynced[name], view, at)
+                view, at = view[written:], at + written
+        if self._durable and len(data) >= WRITEBACK_BYTES:
+            kernel.start_writeback(self._unsynced[name])
+
+    def link(self, source: str, name: str) -> bool:
+        """False where a hard link cannot be made, so that the caller copies instead."""
+        self.created.add(name)
+        self._has_new_names = True
+        try:
+            os.link(source, os.path.join(self.path, name))
+        except OSError:
+            return False
+        return True
+
+    def truncate(self, name: str, size: int) -> None:
+        path = os.path.join(self.path, name)
+        with explained(f"truncate {path}"):
+            os.truncate(path, size)
+
+    def sync(self) -> None:
+        """Makes every file written so far durable, under its name."""
+        for descriptor in self._unsynced.values() if self._durable else ():
+            kernel.start_writeback(descriptor)  # lets the file system journal them all at once
+        for name in list(self._unsynced):
+            self._sync_file(name)
+        if self._has_new_names:
+            self.sync_names()
+
+    def sync_names(self) -> None:
+        with self._syncing():
+            if self._durable:
+                sync_folder(self.path)
+        self._has_new_names = False
+
+    def replace(self, name: str, temporary: str, data: bytes) -> None:
+        """Gives a file new contents, atomically and durably."""
+        self.remove(temporary)
+        self.write(temporary, 0, data)
+        self._sync_file(temporary)
+        target = os.path.join(self.path, name)
+        with explained(f"replace {target}"):
+            os.rename(os.path.join(self.path, temporary), target)
+        self.created.discard(temporary)
+        self.sync_names()
+
+    def remove(self, name: str) -> None:
+        """Removes a file that no durable header names. If that fails, it stays in `created`."""
+        self.check()
+        if name in self._unsynced:
+            os.close(self._unsynced.pop(name))
+        with suppress(OSError):
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(self.path, name))
+            self.created.discard(name)
+
+    def close(self) -> None:
+        while self._unsynced:
+            with suppress(OSError):
+                os.close(self._unsynced.popitem()[1])
+
+    def _sync_file(self, name: str) -> None:
+        with self._syncing():
+            if self._durable:
+                _sync(self._unsynced[name])
+            os.close(self._unsynced.pop(name))
+
+    @contextmanager
+    def _syncing(self) -> Iterator[None]:
+        self.check()
+        try:
+            yield
+        except OSError as error:
+            self.failure = error
+            self.check()

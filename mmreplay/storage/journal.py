@@ -1,0 +1,62 @@
+"""Journals: named, append-only byte strings that are committed with the rows."""
+
+from collections.abc import Iterable
+
+from mmreplay.errors import DamageError
+from mmreplay.storage.filesets import FileSet
+from mmreplay.storage.folder import Folder
+from mmreplay.storage.store import Store
+
+PIECE_BYTES = 64 << 20
+FLUSH_BYTES = 4 << 20
+
+
+class Journal:
+    """A handle on one journal of a store. Its pieces are file sets; all but the last are sealed."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store = store
+        self._name = name
+
+    @property
+    def pieces(self) -> list[FileSet]:
+        return self._store.journals.get(self._name, [])
+
+    @property
+    def size(self) -> int:
+        return sum(piece.sizes()[0] for piece in self.pieces)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.pieces) and not self.pieces[-1].sealed
+
+    def append(self, data: bytes) -> None:
+        """Adds a record, in memory. No record is ever split between pieces or flushes."""
+        self._store.journals[self._name] = self._extended(self.pieces, data)
+
+    def replace(self, records: Iterable[bytes], folder: Folder | None = None) -> None:
+        """Starts again with these records, all or nothing. With `folder`, memory stays bounded."""
+        pieces: list[FileSet] = []
+        for data in records:
+            pieces = self._extended(pieces, data)
+            if folder and pieces[-1].sizes()[0] - pieces[-1].stored()[0] >= FLUSH_BYTES:
+                for piece in pieces:
+                    piece.flush(folder)
+        self._store.journals[self._name] = pieces
+
+    def _extended(self, pieces: list[FileSet], data: bytes) -> list[FileSet]:
+        if pieces and pieces[-1].sizes()[0] >= PIECE_BYTES:
+            pieces[-1].sealed = True
+        if not pieces or pieces[-1].sealed:
+            pieces = [*pieces, FileSet.new(self._store.path, None, self._store.log.stop)]
+        pieces[-1].put(0, data)
+        return pieces
+
+    def read(self, at: int, size: int) -> bytes:
+        """Bytes of one record."""
+        for piece in self.pieces:
+            length = piece.sizes()[0]
+            if at < length:
+                return piece.read(0, at, size)
+            at -= length
+        raise DamageError(f"the {self._name} journal of {self._store.path} ends inside a record")

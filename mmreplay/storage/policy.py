@@ -1,0 +1,29 @@
+"""When to write pending rows out, and when to start a new segment. No reader depends on this."""
+
+MIN_SEGMENT_BYTES = 1 << 20
+TINY_SEGMENT_BYTES = 32 << 10
+MAX_SEGMENT_BYTES = 1 << 30
+SEGMENTS = 64  # of a full, bounded store; so disk use is about 1/64 above what is held
+UPKEEP_BYTES = 256 << 10
+
+
+def segment_goal(capacity: int | None, held: int, streams: int, rows: int) -> tuple[int, int]:
+    """The rows and the bytes that a segment of `rows` rows must both reach to be sealed.
+
+    Each stream starts each segment with a whole stack and a key frame, so a segment should give it
+    a few hundred rows. But whole segments are evicted, so they must stay small beside `capacity`.
+    """
+    if capacity is None:
+        return max(16_384, 256 * streams, held // 16), MIN_SEGMENT_BYTES
+    goal = max(capacity // SEGMENTS, min(256 * streams, capacity // 4), min(32 * streams, capacity))
+    return goal, TINY_SEGMENT_BYTES if rows >= capacity // 4 else MIN_SEGMENT_BYTES
+
+
+def should_flush(pending_bytes: int, pending_rows: int, streams: int) -> bool:
+    """Frames are ordered by stream within one flush, so more streams wait for more rows."""
+    return pending_bytes >= (1 << 20 if pending_rows >= 64 * streams else 16 << 20)
+
+
+def probe_interval(rows_since_open: int) -> int:
+    """Rows until the stacking of observations is looked at again."""
+    return max(1, rows_since_open)

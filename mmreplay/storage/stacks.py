@@ -1,0 +1,121 @@
+"""How an observation divides into frames. A wrong guess costs space, never correctness."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmreplay import kernel
+from mmreplay.errors import ArgumentError
+from mmreplay.schema import Leaf
+from mmreplay.values import Array, whole_number
+
+MIN_SCREEN_BYTES = 256  # smaller observations are quicker, and hardly larger, as plain columns
+MIN_PITCH = 16
+MAX_GUESSED_DEPTH = 32
+MAX_GUESSED_AXIS = 64  # a longer axis of an image is its height or width
+
+
+@dataclass(frozen=True)
+class Stack:
+    """An observation is `depth` frames, oldest first, that share `axis` equally."""
+
+    depth: int
+    axis: int = 0
+
+
+UNSTACKED = Stack(1)
+
+
+def declare(stack: Any) -> Any:
+    """The `stack` argument of `open`, as the header holds it."""
+    if isinstance(stack, Mapping):
+        if any(isinstance(part, Mapping) or not isinstance(k, str) for k, part in stack.items()):
+            raise ArgumentError(f'stack: expected names such as "obs.camera" as keys, got {stack}')
+        return {_full_name(name): declare(part) for name, part in stack.items()}
+    if isinstance(stack, str) and stack == "auto":
+        return stack
+    if isinstance(stack, Stack):
+        depth = whole_number(stack.depth, "stack depth", 1, kernel.MAX_DEPTH)
+        return [depth, whole_number(stack.axis, "stack axis", -32, 31)]
+    if stack is None or stack is False:
+        return 1
+    if not isinstance(stack, int | np.integer):
+        raise ArgumentError(
+            f'stack: expected "auto", None, a depth, a Stack or a dict of them, got {stack!r}'
+        )
+    return whole_number(stack, "stack", 1, kernel.MAX_DEPTH)
+
+
+def _full_name(name: str) -> str:
+    return name if name == "obs" or name.startswith("obs.") else f"obs.{name}"
+
+
+def declared_stacks(declared: Any, observed: list[Leaf]) -> dict[str, Stack]:
+    """The stack of each observation leaf that is not left to detection."""
+    names = [leaf.name for leaf in observed]
+    if isinstance(declared, dict):
+        if unknown := sorted(set(declared) - set(names)):
+            raise ArgumentError(f"stack: expected keys among {names}, got {unknown}")
+        wanted = [(leaf, declared.get(leaf.name, "auto")) for leaf in observed]
+    else:  # one declaration speaks of the images, where there are any
+        large = [leaf for leaf in observed if leaf.size >= MIN_SCREEN_BYTES]
+        wanted = [(leaf, declared) for leaf in large or observed]
+    return {leaf.name: _resolve(spec, leaf) for leaf, spec in wanted if spec != "auto"}
+
+
+def _resolve(spec: int | list[int], leaf: Leaf) -> Stack:
+    shape = leaf.shape
+    depth, axes = (spec, [0, -1]) if isinstance(spec, int) else (spec[0], spec[1:])
+    if depth == 1:
+        return UNSTACKED
+    fitting = [a for a in axes if -len(shape) <= a < len(shape) and shape[a] % depth == 0]
+    if not fitting or not leaf.size:
+        raise ArgumentError(f"stack: {leaf.name} of shape {shape} does not divide into {depth}")
+    return Stack(depth, min(fitting, key=lambda axis: shape[axis]) % len(shape))
+
+
+def guess(leaf: Leaf) -> Stack:
+    """The likeliest stack for a shape, until the frames move and tell."""
+    shape = leaf.shape
+    if len(shape) >= 3 and shape[0] == 4:
+        return Stack(4, 0)
+    if len(shape) >= 3 and shape[-1] == 4:
+        return Stack(4, len(shape) - 1)
+    return UNSTACKED
+
+
+def slides(stack: Stack, obs: Array, next_obs: Array) -> bool:
+    """Whether next_obs is obs moved on by one frame, and the shared frames are not just blank."""
+    if stack.depth == 1:
+        return False
+    step = obs.shape[stack.axis] // stack.depth
+    kept = np.moveaxis(obs, stack.axis, 0)[step:].tobytes()
+    blank = kept == kept[: obs.itemsize] * (len(kept) // obs.itemsize)
+    return not blank and kept == np.moveaxis(next_obs, stack.axis, 0)[:-step].tobytes()
+
+
+def detect(obs: Array, next_obs: Array) -> Stack | None:
+    """The finest stack that explains a step. None if the step shows nothing."""
+    if obs.tobytes() == next_obs.tobytes() or (obs == obs.flat[0]).all():
+        return None
+    candidates = [
+        Stack(depth, axis)
+        for depth in range(MAX_GUESSED_DEPTH, 1, -1)
+        for axis in sorted({0, obs.ndim - 1})
+        if obs.shape[axis] % depth == 0 and (obs.shape[axis] <= MAX_GUESSED_AXIS or obs.ndim == 1)
+    ]
+    return next((stack for stack in candidates if slides(stack, obs, next_obs)), UNSTACKED)
+
+
+def pitch(leaf: Leaf, stack: Stack) -> int:
+    """Bytes from a pixel of a frame to the one above it, or 0 if a frame has no rows."""
+    shape = list(leaf.shape)
+    if stack.depth > 1:
+        shape[stack.axis] //= stack.depth
+    shape = [length for length in shape if length > 1]
+    row = shape[-2:] if len(shape) >= 3 and shape[-1] <= 4 else shape[-1:]
+    size = math.prod(row) * leaf.dtype.itemsize
+    return size if len(shape) > 1 and size >= MIN_PITCH else 0

@@ -1,0 +1,273 @@
+"""The one writer of a store: appending, sealing, evicting and committing.
+
+Rows wait in memory until a flush writes them, and count once a commit names them. Every step can
+be interrupted or fail and then be repeated: what is pending is dropped only once it is on disk.
+"""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from mmreplay import kernel
+from mmreplay import schema as schemas
+from mmreplay.errors import ArgumentError, StorageError
+from mmreplay.schema import Leaf
+from mmreplay.storage import policy, stacks
+from mmreplay.storage.columns import Columns
+from mmreplay.storage.filesets import FileSet, is_data_file
+from mmreplay.storage.folder import Folder, explained
+from mmreplay.storage.framer import Framer
+from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME, MAX_HEADER_BYTES, STREAMS_JOURNAL
+from mmreplay.storage.journal import Journal
+from mmreplay.storage.lock import Lock
+from mmreplay.storage.rows import Rows, Steps, lay_out
+from mmreplay.storage.store import Store
+from mmreplay.values import MAX_ID
+
+
+class Writer:
+    """Owns the lock and the folder of `store`, whose header already has the wanted settings."""
+
+    def __init__(
+        self, store: Store, folder: Folder, lock: Lock, commit_every: float | None
+    ) -> None:
+        self.store = store
+        self.folder = folder
+        self._lock = lock
+        self._interval = math.inf if commit_every is None else commit_every
+        self._deadline = kernel.clock() + self._interval
+        self._flushed_at = self._tails_at = store.log.stop
+        self._named = self._file_names()  # by a header that is, or may be, on disk
+        self._start_appending()
+        if store.encoded:
+            self._recover()
+
+    def _recover(self) -> None:
+        # The header that was read may not be durable, if its writer died before the last sync.
+        self.folder.sync_names()
+        with explained(f"list {self.store.path}"):
+            self.folder.created.update(filter(is_data_file, os.listdir(self.store.path)))
+        self.folder.created.add(DRAFT_NAME)
+        self._sweep()
+        for files in self.store.file_sets():
+            if not files.sealed:
+                files.resume(self.folder)
+        log, capacity = self.store.log, self.appender.capacity
+        log.set_segments(log.segments, max(log.start, log.stop - capacity), log.stop)
+
+    def _start_appending(self) -> None:
+        store, columns = self.store, self.store.columns
+        slots: list[kernel.Slot] = []
+
+        def slot(leaf: Leaf, prefix: str = "") -> kernel.Slot:
+            convert = partial(leaf.convert, prefix=prefix)
+            slots.append(kernel.Slot(columns.index[leaf.name], leaf.shape, leaf.dtype, convert))
+            return slots[-1]
+
+        trees: Any = columns.schema or dict.fromkeys(schemas.FIELDS, ())
+        obs, action, reward, extras = (schemas.build(trees[f], slot) for f in schemas.FIELDS)
+        next_obs = schemas.build(trees["obs"], partial(slot, prefix="next_"))
+        self._framer = Framer(store) if columns.schema else None
+        appender = kernel.Appender(
+            store.log, store.header.streams, (obs, next_obs, action, reward, extras), slots
+        )
+        appender.capacity = store.header.capacity or MAX_ID
+        appender.deadline = self._deadline
+        if store.segments:
+            appender.enter_segment(sum(store.segments[-1].sizes()), False)
+        self.appender = appender
+
+    @property
+    def commit_is_due(self) -> bool:
+        return kernel.clock() >= self._deadline
+
+    def lay_out(self, steps: Steps) -> tuple[Rows, Columns]:
+        """Checks transitions against the schema, or against the one that they would set."""
+        columns = self.store.columns
+        if columns.schema is None:
+            header = self.store.header
+            schema = schemas.infer(header.declared, steps.fields(), steps.count is not None)
+            observed = list(schemas.leaves(schema["obs"]))
+            declared = stacks.declared_stacks(header.stack, observed)
+            screens = [
+                leaf.name
+                for leaf in observed
+                if leaf.size >= stacks.MIN_SCREEN_BYTES
+                or declared.get(leaf.name, stacks.UNSTACKED).depth > 1
+            ]
+            columns = Columns(schema, screens)
+        return lay_out(steps, columns), columns
+
+    def append(self, rows: Rows, columns: Columns) -> None:
+        """Stores all of the chosen rows, or raises before it has stored any."""
+        if not len(rows.chosen):
+            return
+        if self.store.columns.schema is None or self._framer is None:
+            log = columns.new_log()
+            log.set_segments((), self.store.log.stop, self.store.log.stop)
+            self.store.log, self.store.header.columns = log, columns
+            self._start_appending()
+        position, can_write = 0, True
+        while position < len(rows.chosen):
+            if self.appender.due:
+                self._prepare(rows, position)
+                try:
+                    if can_write:
+                        self._flush_if_due()
+                except StorageError:
+                    if not position:
+                        raise
+                    can_write = False  # the rest waits in memory, and the next call reports this
+                self._allow_rows()
+            position = self.appender.add_rows(
+                rows.values, rows.nexts, rows.chosen, rows.streams, rows.flags, rows.first, position
+            )
+        if not can_write:
+            self.appender.until_id = 0
+
+    def _goal(self, segment: FileSet) -> tuple[int, int]:
+        log, streams = self.store.log, self.appender.n_streams
+        capacity = self.store.header.capacity
+        return policy.segment_goal(capacity, log.stop - log.start, streams, segment.rows)
+
+    def _prepare(self, rows: Rows, position: int) -> None:
+        """Leaves the newest segment open, and framed as the coming row suggests."""
+        assert self._framer is not None
+        store, appender = self.store, self.appender
+        appender.until_id = 0  # if this is interrupted, the next add comes here again
+        self._framer.probe(rows, int(rows.chosen[position]), store.log.stop)
+        framings = self._framer.framings()
+        last = store.segments[-1] if store.segments else None
+        reframed = last is None or last.framings != framings
+        if last is not None and not (last.sealed or reframed or appender.full):
+            goal_rows, goal_bytes = self._goal(last)
+            size = appender.segment_size
+            if size < policy.MAX_SEGMENT_BYTES and (last.rows < goal_rows or size < goal_bytes):
+                return
+        if last is not None:
+            last.sealed = True
+        if reframed:
+            appender.update_digests()
+        appender.enter_segment(0, reframed)
+        segment = FileSet.new(store.path, store.columns, store.log.stop, framings)
+        kept = (*(s for s in store.segments if s.rows), segment)
+        store.log.set_segments(kept, store.log.start, store.log.stop)
+        self._evict()
+
+    def _allow_rows(self) -> None:
+        """Tells the kernel how far it may go before `_prepare` must look again."""
+        assert self._framer is not None
+        appender, segment = self.appender, self.store.segments[-1]
+        goal_rows, goal_bytes = self._goal(segment)
+        lacking = goal_bytes - appender.segment_size
+        step = lacking if 0 < lacking < policy.UPKEEP_BYTES else policy.UPKEEP_BYTES
+        if appender.segment_size < policy.TINY_SEGMENT_BYTES:
+            step = min(step, policy.TINY_SEGMENT_BYTES)
+        appender.until_pending = appender.pending_size + step
+        limit = segment.first + goal_rows if segment.rows < goal_rows else MAX_ID
+        appender.until_id = min(limit, self._framer.next_probe)
+
+    def _flush_if_due(self) -> None:
+        pending_rows = self.store.log.stop - self._flushed_at
+        if policy.should_flush(self.appender.pending_size, pending_rows, self.appender.n_streams):
+            self.flush()
+
+    def flush(self) -> None:
+        self._evict()
+        for segment in self.store.segments:
+            if segment.stop > self._flushed_at:
+                self.appender.regroup(segment)
+                segment.flush(self.folder)
+        self.appender.flushed()
+        self._flushed_at = self.store.log.stop
+        for pieces in self.store.journals.values():
+            for piece in pieces:
+                piece.flush(self.folder)
+
+    def _evict(self) -> None:
+        """Drops the segments that hold no id. Files that a header names wait for a commit."""
+        log = self.store.log
+        gone = [s for s in log.segments if s.stop <= log.start and (s.rows or s.sealed)]
+        if not gone:
+            return
+        if len(gone) == len(log.segments):
+            self.appender.update_digests()
+        log.set_segments(log.segments[len(gone) :], log.start, log.stop)
+        names = {segment.name for segment in gone}
+        for segment in gone:
+            segment.close()
+        for name in [n for n in self.folder.created if n.partition(".")[0] in names]:
+            if name not in self._named and not self.folder.failure:
+                self.folder.remove(name)
+
+    def clear(self) -> None:
+        log = self.store.log
+        self.appender.until_id = 0
+        for segment in log.segments:
+            segment.sealed = True
+        log.set_segments(log.segments, log.stop, log.stop)
+        self._evict()
+
+    def commit(self, state: dict[str, Any]) -> None:
+        try:
+            self._commit(state)
+        finally:
+            if self.folder.failure:
+                self.appender.deadline = -math.inf
+        self._deadline = self.appender.deadline = kernel.clock() + self._interval
+
+    def _commit(self, state: dict[str, Any]) -> None:
+        store, log = self.store, self.store.log
+        self.folder.check()
+        if self._tails_at != log.stop:
+            self._record_tails()
+        if self.appender.full and store.segments:
+            store.segments[-1].sealed = True
+        self.flush()
+        header = replace(
+            store.header,
+            start=log.start,
+            added=log.stop,
+            streams=self.appender.n_streams,
+            segments=[segment.info() for segment in store.segments if segment.rows],
+            journals={name: [p.info() for p in pieces] for name, pieces in store.journals.items()},
+            state=state,
+        )
+        encoded = header.encode()
+        if len(encoded) > MAX_HEADER_BYTES:
+            raise ArgumentError(f"metadata: the header may have 64 MiB, and needs {len(encoded)} B")
+        if encoded == store.encoded:
+            return
+        self.folder.sync()
+        names = self._file_names()
+        self._named |= names
+        store.encoded = b""  # until the next line returns, either header may be the one on disk
+        self.folder.replace(HEADER_NAME, DRAFT_NAME, encoded)
+        store.header, store.encoded, self._named = header, encoded, names
+        self._sweep()
+
+    def _record_tails(self) -> None:
+        """Only the last table counts. Its file serves several commits, so readers can find it."""
+        self.appender.update_digests()
+        table = self.store.log.tails(self.appender.n_streams)
+        journal = Journal(self.store, STREAMS_JOURNAL)
+        if journal.size >= max(kernel.BLOCK // 2, 16 * len(table)) or not journal.is_open:
+            journal.replace([table])
+        else:
+            journal.append(table)
+        self._tails_at = self.store.log.stop
+
+    def _file_names(self) -> set[str]:
+        return {name for files in self.store.file_sets() for name, _ in files.files()}
+
+    def _sweep(self) -> None:
+        for name in self.folder.created - self._named:
+            self.folder.remove(name)
+
+    def close(self) -> None:
+        self.folder.close()
+        with suppress(OSError):
+            self._lock.release()

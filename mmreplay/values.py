@@ -1,0 +1,128 @@
+"""Turning what callers pass into arrays and numbers, without losing anything on the way."""
+
+import math
+import operator
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmreplay.errors import ArgumentError, CastError, NotHeldError
+
+Array = NDArray[Any]
+Ids = NDArray[np.int64]
+
+NUMERIC_KINDS = "biufc"
+MAX_ID = 2**62 - 1
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A numeric array with the contents of an array, a scalar, a list or a CPU tensor."""
+    try:
+        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CastError(
+            f"{name}: expected numbers, got a {type(value).__name__} that NumPy cannot read: {error}"
+        ) from error
+    if array.dtype.kind not in NUMERIC_KINDS:
+        got = f"an array of dtype {array.dtype}" if array.ndim else type(value).__name__
+        raise CastError(f"{name}: expected numbers, got {got}")
+    return array
+
+
+def cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
+    """`array` as a C-contiguous array of `dtype`, if nothing but float precision is lost."""
+    if array.dtype == dtype or array.dtype.kind == "b":
+        return np.asarray(array, dtype, order="C")
+    source, lost = array, np.zeros(array.shape, bool)
+    if source.dtype.kind == "c" and dtype.kind != "c":
+        source, lost = array.real, array.imag != 0
+    with np.errstate(all="ignore"):
+        result = source.astype(dtype, order="C")
+        if dtype.kind in "fc":
+            lost |= np.isinf(result) & np.isfinite(source)
+        elif not np.can_cast(source.dtype, dtype):
+            # A value that wrapped around can wrap back, but not with the same sign.
+            lost |= (result.astype(source.dtype) != source) | ((result < 0) != (source < 0))
+            if source.dtype.kind == "f" and dtype.kind != "b":  # some processors saturate
+                lost |= ~(source.astype(np.float64) < float(np.iinfo(dtype).max + 1))
+    if lost.any():
+        raise CastError(
+            f"{name}: expected values that fit {dtype}, got {array[lost].flat[0]} ({array.dtype})"
+        )
+    return result
+
+
+def as_flags(value: Any, count: int | None, name: str) -> NDArray[np.bool_]:
+    """One bool for each of `count` rows, where a lone False stands for all; or one bool."""
+    flags = cast(as_array(value, name), np.dtype(bool), name)
+    if count is not None and flags.ndim == 0 and (count == 1 or not flags):
+        return np.full(count, flags)
+    expected = () if count is None else (count,)
+    if flags.shape != expected:
+        raise ArgumentError(f"{name}: expected shape {expected}, got {flags.shape}")
+    return flags.reshape(-1)
+
+
+def as_ids(ids: Any, name: str = "ids") -> Ids:
+    """A new int64 array, of at least one axis, from an integer or any collection of them."""
+    if isinstance(ids, range):
+        if ids and not -MAX_ID <= min(ids[0], ids[-1]) <= max(ids[0], ids[-1]) <= MAX_ID:
+            raise NotHeldError(f"{name}: {ids} lies outside every store")
+        return np.arange(ids.start, ids.stop, ids.step, dtype=np.int64)
+    array = as_array(ids, name)
+    if array.dtype.kind not in "iu" and array.size:
+        raise CastError(f"{name}: expected integers, got {array.dtype}")
+    if array.dtype == np.uint64:
+        array = cast(array, np.dtype(np.int64), name)
+    return np.array(array, np.int64, order="C", ndmin=1)
+
+
+def whole_number(value: Any, name: str, low: int, high: int = MAX_ID) -> int:
+    """An integer in [low, high]. A float such as 1e6 counts as one."""
+    if type(value) is not int:
+        if isinstance(value, float | np.floating) and float(value).is_integer():
+            value = int(value)
+        if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+            raise CastError(f"{name}: expected a whole number, got {value!r}")
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise CastError(f"{name}: expected one whole number, got {value!r}") from None
+    if not low <= value <= high:
+        bounds = f"at least {low}" if value < low and high == MAX_ID else f"{low} to {high}"
+        raise ArgumentError(f"{name}: expected {bounds}, got {value}")
+    return int(value)
+
+
+def real_number(value: Any, name: str, low: float, high: float = math.inf) -> float:
+    """A finite number in [low, high]."""
+    if type(value) is not float:
+        array = as_array(value, name)
+        if array.ndim or array.dtype.kind not in "iuf":
+            raise CastError(f"{name}: expected one number, got {value!r}")
+        value = float(array)
+    if not (low <= value <= high and math.isfinite(value)):
+        bounds = f"a finite number of at least {low}" if high == math.inf else f"{low} to {high}"
+        raise ArgumentError(f"{name}: expected {bounds}, got {value}")
+    return float(value)
+
+
+def one_of(value: Any, name: str, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(
+            f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}"
+        )
+    return value
+
+
+def absolute_path(path: Any, name: str = "path") -> str:
+    """The real path, so that a later change of directory or of a link moves nothing."""
+    try:
+        text = os.fsdecode(path)
+        if text:
+            return os.path.realpath(os.path.expanduser(text))
+    except (TypeError, ValueError):
+        pass
+    raise CastError(f"{name}: expected a path, got {path!r}")

@@ -1,0 +1,20 @@
+"""Builds the kernel. Everything else is declared in pyproject.toml."""
+
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+KERNEL = Path("mmreplay/kernel")
+
+extension = Extension(
+    "mmreplay.kernel._core",
+    sources=[str(KERNEL / "_core.pyx"), *sorted(map(str, KERNEL.glob("*.c")))],
+    depends=sorted(map(str, KERNEL.glob("*.h"))),
+    include_dirs=[str(KERNEL), numpy.get_include()],
+    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+    extra_compile_args=["-std=c11", "-O3", "-g0", "-fvisibility=hidden"],
+)
+
+setup(ext_modules=cythonize([extension], build_dir="build/cython"))
