@@ -96,7 +96,7 @@ class Handle:
             if self.writer is not None:
                 return False
             if self._inherited:
-                store = Store(store.path)
+                store = Store(store.path, store.threads)
             if not store.refresh():
                 return False
             self._store, self._inherited = store, False

@@ -29,6 +29,7 @@ class _Settings:
     declared: Declared | None
     stack: Any
     codec: str
+    threads: int
 
     def check(self, header: Header) -> None:
         if header.columns.schema is not None:
@@ -54,11 +55,13 @@ def open(
     stack: Any = "auto",
     codec: Literal["auto", "raw"] = "auto",
     commit_every: float | None = 5.0,
+    threads: int = 4,
 ) -> Replay:
     """Opens the store in the folder `path`, or a temporary one if that is None.
 
     Mode "a" creates or resumes, "x" must create, and "r" only reads. On resume, what is left out
-    is as stored, and the stored generator goes on whatever `seed` is.
+    is as stored, and the stored generator goes on whatever `seed` is. Up to `threads` threads
+    decode a batch, but no more than the process has cores.
     """
     one_of(mode, "mode", ("a", "x", "r"))
     settings = _Settings(
@@ -66,6 +69,7 @@ def open(
         None if schema is None else schemas.declare(schema),
         stacks.declare(stack),
         one_of(codec, "codec", CODECS),
+        whole_number(threads, "threads", 1, 64),
     )
     if commit_every is not None:
         commit_every = real_number(commit_every, "commit_every", 0.0)
@@ -92,7 +96,7 @@ def open(
 
 
 def _checked_reader(path: str, seed: Any, settings: _Settings) -> Replay:
-    replay = open_reader(path, seed)
+    replay = open_reader(path, settings.threads, seed)
     settings.check(replay._handle.store.header)
     if settings.capacity not in (None, replay.capacity):
         raise ArgumentError(
@@ -110,7 +114,7 @@ def _open_writer(
     cleanup: Callable[[], None] | None,
 ) -> Replay:
     with claim(path, must_create, durable=cleanup is None) as (folder, lock):
-        store = Store(path)
+        store = Store(path, settings.threads)
         if has_store(path):
             store.refresh()
             rng = state.generator_from_json(store.header.state.get("generator"), path)

@@ -9,7 +9,7 @@ from mmreplay import kernel, state
 from mmreplay.batch import Batch
 from mmreplay.errors import CastError
 from mmreplay.sampling import uniform, views
-from mmreplay.sampling.views import View
+from mmreplay.sampling.views import view_of
 from mmreplay.handle import Handle
 from mmreplay.storage.rows import Steps, count_steps, distinct_streams
 from mmreplay.storage.store import Store
@@ -145,7 +145,7 @@ class Replay:
         fields: Fields = None,
     ) -> Batch:
         """These transitions. Raises KeyError if an id, or its history, is not held."""
-        view = View(n_step, gamma, history, padding, fields)
+        view = view_of(n_step, gamma, history, padding, fields)
         with self._handle.lock:
             store = self._handle.store
             return views.transitions(store, _ids(store, ids), view)
@@ -163,12 +163,12 @@ class Replay:
     ) -> Batch:
         """Random transitions, from the store's own generator or from `rng`."""
         count = whole_number(batch_size, "batch_size", 0, 2**31)
-        view = View(n_step, gamma, history, padding, fields)
+        view = view_of(n_step, gamma, history, padding, fields)
         handle = self._handle
         with handle.lock:
             store = handle.store
             rng = handle.rng if rng is None else state.as_generator(rng)
-            return views.transitions(store, uniform.draw(store.log, view.rule(), count, rng), view)
+            return views.transitions(store, uniform.draw(store.log, view.rule, count, rng), view)
 
     def column(self, name: str, ids: Any = None) -> Any:
         """One field, part of a field ("obs.camera"), extra or flag; of all ids unless given."""
@@ -235,7 +235,7 @@ class Replay:
                 "a writer cannot be pickled or copied. Pass its path, or a reader of it: "
                 'mmreplay.open(path, "r").'
             )
-        return open_reader, (self._handle.store.path,)
+        return open_reader, (self._handle.path, self._handle.store.threads)
 
     def __repr__(self) -> str:
         if self.closed:
@@ -245,8 +245,8 @@ class Replay:
         return f"<Replay {self._handle.path!r}, {role}, {len(self):,}{bound} transitions>"
 
 
-def open_reader(path: str, seed: Any = None) -> Replay:
-    rng, store = state.new_generator(seed), Store(path)
+def open_reader(path: str, threads: int, seed: Any = None) -> Replay:
+    rng, store = state.new_generator(seed), Store(path, threads)
     store.refresh()
     return Replay(Handle(store, None, rng))
 

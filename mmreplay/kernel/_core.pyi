@@ -75,6 +75,7 @@ class Log:
         self,
         columns: list[tuple[_Shape, np.dtype[Any], bool]],
         screens: list[tuple[_Shape, np.dtype[Any]]],
+        threads: int,
     ) -> None:
         """A column's flag says that each row holds obs and then next_obs."""
     @property
@@ -94,6 +95,10 @@ class Log:
     def refs(self, ids: _Ids, after: bool) -> _Ids: ...
     def endings(self, ids: _Ids) -> tuple[_Flags, _Flags, _Flags, _Ids]:
         """terminated, truncated, has_next_obs and stream."""
+    def discounts(
+        self, terminated: _Flags, steps: _Ids | None, gamma: float, wide: bool
+    ) -> tuple[_Array, _Ids]:
+        """The discounts, as float64 if `wide`, and the steps; None stands for one step each."""
     def beginnings(self, ids: _Ids) -> tuple[_Flags, _Ids]:
         """Whether each row starts an episode, and its step in its run."""
     def reach(

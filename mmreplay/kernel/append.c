@@ -88,7 +88,7 @@ bool mm_update_digests(mm_appender *appender) {
             const mm_layout *layout = newest(log)->layouts + screen;
             const uint8_t *frames[MM_MAX_DEPTH];
             for (size_t k = 0; k < layout->depth; k++) frames[k] = mm_track_frame(stream->tracks + screen, layout, k);
-            mm_simd->join(layout, frames, appender->scratch.bytes, false);
+            mm_simd->join(layout, frames, appender->scratch.bytes);
             digest = mm_simd->crc(digest, appender->scratch.bytes, log->screen_sizes[screen]);
         }
         log->tails[index].digest = digest;

@@ -12,6 +12,7 @@ const mm_routines *mm_avx2_routines(void) { return NULL; }
 #define CRC_PART 1360 /* three interleaved parts fill most of a 4,096-byte block */
 
 static _Alignas(64) uint8_t spread_order[256][MM_LANE], pack_order[256][MM_LANE];
+static bool streams_well;
 static uint32_t crc_skip[4][256]; /* what CRC_PART zero bytes do to a CRC, byte by byte */
 
 ROUTINE static inline __m128i load16(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
@@ -39,19 +40,25 @@ ROUTINE static inline void blend(uint8_t *out, const uint8_t *base, const uint8_
     _mm_storeu_si128((__m128i *)out, _mm_blendv_epi8(spread, load16(base), order));
 }
 
-/* The caller fences once its batch is done (mm_fence in log.h). */
-ROUTINE static inline void copy_out(uint8_t *to, const uint8_t *from, size_t size, bool bypass) {
-    if (!bypass || ((uintptr_t)to | size) % 16) {
+/* Memory takes a large output fastest through non-temporal stores, except on Intel's servers, where
+ * one core has few of them in flight and ordinary stores behind a prefetch are a fifth quicker. */
+ROUTINE static void copy_out(uint8_t *to, const uint8_t *from, size_t size, bool large) {
+    if (!large || size < 64) {
         memcpy(to, from, size);
         return;
     }
-    size_t at = 0;
-    if ((uintptr_t)to % 32) {
-        _mm_stream_si128((__m128i *)to, load16(from));
-        at = 16;
+    size_t at = -(uintptr_t)to % 32;
+    memcpy(to, from, 32);
+    if (streams_well) {
+        for (; at + 32 <= size; at += 32) _mm256_stream_si256((__m256i *)(to + at), load32(from + at));
+    } else {
+        for (; at + 64 <= size; at += 64) {
+            __builtin_prefetch(to + at + 1024, 1);
+            _mm256_store_si256((__m256i *)(to + at), load32(from + at));
+            _mm256_store_si256((__m256i *)(to + at + 32), load32(from + at + 32));
+        }
     }
-    for (; at + 32 <= size; at += 32) _mm256_stream_si256((__m256i *)(to + at), load32(from + at));
-    if (at < size) _mm_stream_si128((__m128i *)(to + at), load16(from + at));
+    memcpy(to + at, from + at, size - at);
 }
 
 #include "codec.h"
@@ -102,9 +109,10 @@ ROUTINE static void fill_tables(void) {
 }
 
 const mm_routines *mm_avx2_routines(void) {
-    static const mm_routines routines = {"avx2", encode, patch, unfold, split, join, crc32c};
+    static const mm_routines routines = {"avx2", encode, patch, unfold, split, join, copy_out, crc32c};
     if (!__builtin_cpu_supports("avx2")) return NULL;
     if (!crc_skip[0][1]) fill_tables();
+    streams_well = !__builtin_cpu_is("intel");
     return &routines;
 }
 

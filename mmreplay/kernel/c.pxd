@@ -74,6 +74,7 @@ cdef extern from "append.h" nogil:
         bool *paired
         size_t *screen_sizes
         mm_tail *tails
+        int threads
         bool cold, out_of_memory
         const mm_file *fault
         uint64_t fault_at

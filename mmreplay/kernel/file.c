@@ -87,7 +87,7 @@ bool mm_file_check(mm_file *file, uint64_t block) {
     uint32_t expected = whole ? ((const uint32_t *)file->sums.bytes)[block] : file->tail_sum;
     size_t size = whole ? MM_BLOCK : file->stored % MM_BLOCK;
     if (mm_simd->crc(seed(file, block), file->data.bytes + block * MM_BLOCK, size) != expected) return false;
-    file->checked.bytes[block / 8] |= (uint8_t)(1u << block % 8);
+    __atomic_fetch_or(file->checked.bytes + block / 8, (uint8_t)(1u << block % 8), __ATOMIC_RELAXED);
     return true;
 }
 
@@ -103,7 +103,7 @@ void mm_file_advise(mm_file *file, uint64_t at, uint64_t size) {
     if (first + 1 == file->advised && ++first == stop) return;
     file->advised = stop;
     ask_disk(&file->data, first * MM_BLOCK, end);
-    if (first < whole && !(file->checked.bytes[first / 8] >> first % 8 & 1))
+    if (first < whole && !mm_is_checked(file, first))
         ask_disk(&file->sums, 4 * first, 4 * (stop < whole ? stop : whole));
 }
 

@@ -49,6 +49,11 @@ void mm_start_writeback(int descriptor);
 
 static inline uint64_t mm_file_size(const mm_file *file) { return file->stored + file->pending.size; }
 
+/* Decoding threads share the bits; at worst two of them check the same block. */
+static inline bool mm_is_checked(const mm_file *file, uint64_t block) {
+    return __atomic_load_n(file->checked.bytes + block / 8, __ATOMIC_RELAXED) >> block % 8 & 1;
+}
+
 /* The only way to a file's bytes. NULL if they lie outside it or fail their checksum. */
 static inline const uint8_t *mm_file_read(mm_file *file, uint64_t at, uint64_t size) {
     static const uint8_t nothing[MM_LANE];
@@ -58,7 +63,7 @@ static inline const uint8_t *mm_file_read(mm_file *file, uint64_t at, uint64_t s
         return pending ? file->pending.bytes + (at - file->stored) : NULL;
     }
     for (uint64_t block = at / MM_BLOCK; block <= (at + size - 1) / MM_BLOCK; block++)
-        if (!(file->checked.bytes[block / 8] >> block % 8 & 1) && !mm_file_check(file, block)) return NULL;
+        if (!mm_is_checked(file, block) && !mm_file_check(file, block)) return NULL;
     return file->data.bytes + at;
 }
 

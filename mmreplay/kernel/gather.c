@@ -1,60 +1,28 @@
-/* Reading values and observations of scattered rows. Each pass first asks for all that it needs,
- * so that the waits for memory, or for the disk, overlap. */
-#include <stdlib.h>
+/* Decoding the observations of scattered rows. */
+#include <stdatomic.h>
 
 #include "log.h"
+#include "pool.h"
 
-#define TAKE_ROWS 256
-#define COLD_ROWS 256            /* batch rows asked of the disk at once */
-#define MAX_SLOTS (2 * MM_MAX_DEPTH)
-#define BYPASS_BYTES (8u << 20)  /* a larger output would only sweep the cache */
-
-static inline void take_values(mm_log *log, size_t index, mm_segment *const *segments, const uint64_t *places,
-                               size_t n, size_t width, uint8_t *out) {
-    for (size_t i = 0; i < n; i++, out += width) {
-        if (segments[i]) mm_copy(log, segments[i]->files + index, places[i] * width, out, width);
-        else memset(out, 0, width);
-    }
-}
-
-static size_t width_of(const mm_log *log, size_t index) {
-    return index == MM_FLAGS_FILE ? 1 : index == MM_LINK_FILE ? sizeof(mm_link) : log->widths[index - MM_FIXED_FILES];
-}
-
-void mm_take(mm_log *log, const size_t *files, uint8_t *const *outs, size_t count, const int64_t *indices,
-             size_t n, bool refs) {
-    mm_segment *segments[TAKE_ROWS];
-    uint64_t places[TAKE_ROWS];
-    for (size_t done = 0; done < n; done += TAKE_ROWS) {
-        size_t rows = n - done < TAKE_ROWS ? n - done : TAKE_ROWS;
-        for (size_t i = 0; i < rows; i++) {
-            int64_t index = indices[done + i];
-            segments[i] = index < 0 ? NULL : mm_locate(log, index >> refs);
-            if (!segments[i]) continue;
-            places[i] = (uint64_t)(index - (segments[i]->first << refs));
-            for (size_t f = 0; f < count; f++) {
-                size_t width = width_of(log, files[f]);
-                mm_want(log, segments[i]->files + files[f], places[i] * width, width);
-            }
-        }
-        for (size_t f = 0; f < count; f++) {
-            size_t width = width_of(log, files[f]);
-            uint8_t *out = outs[f] + done * width;
-            switch (width) { /* constant sizes turn the copies into single moves */
-                case 1: take_values(log, files[f], segments, places, rows, 1, out); break;
-                case 4: take_values(log, files[f], segments, places, rows, 4, out); break;
-                case 8: take_values(log, files[f], segments, places, rows, 8, out); break;
-                default: take_values(log, files[f], segments, places, rows, width, out);
-            }
-        }
-    }
-}
+#define CLAIM_ROWS 4            /* a thread takes this many observations at a time */
+#define COLD_ROWS 256           /* observations asked of the disk at once */
+#define MAX_SLOTS (MM_MAX_DEPTH + 1)
+#define MAX_COPIES (4 * MM_MAX_DEPTH)
+#define THREAD_BYTES (256 << 10) /* output that is worth waking one more thread for */
+#define LARGE_BYTES (8 << 20)    /* a larger output does not stay in the cache */
 
 typedef struct {
     uint32_t start, size, base;
 } record;
 
-/* The frames decoded last, in a ring of slots. */
+typedef struct {
+    uint32_t number;
+    uint8_t *out;
+} copy;
+
+/* Where frames are whole stretches of the output, one slot is patched in place and stays in the
+ * first-level cache; copies out of it wait in a queue, ordered by frame. Interleaved frames are
+ * needed together, and get a ring of slots. */
 typedef struct {
     mm_log *log;
     size_t screen;
@@ -66,6 +34,9 @@ typedef struct {
     const uint8_t *frames[MAX_SLOTS]; /* in the slot, or in the heap if stored raw */
     mm_buffer space;                  /* slots, then room for one record, then lane masks */
     uint8_t *slots;
+    copy copies[MAX_COPIES];
+    size_t n_copies;
+    bool large;
 } decoder;
 
 static bool read_entry(mm_log *log, mm_file *table, uint32_t number, mm_entry *entry) {
@@ -101,17 +72,16 @@ static bool find_frames(mm_log *log, mm_segment *segment, size_t screen, int64_t
     return true;
 }
 
-static bool enter_segment(decoder *d, mm_segment *segment, size_t width) {
+static bool enter_segment(decoder *d, mm_segment *segment) {
     d->segment = segment;
     d->layout = segment->layouts + d->screen;
     d->files = mm_screen_files(d->log, segment, d->screen);
     d->size = mm_frame_size(d->layout);
-    /* One more than a stack, so that decoding a stack never overwrites a frame of it. */
-    d->n_slots = d->layout->depth + (width > 1 && d->layout->depth == 1 ? 8 : 1);
+    d->n_slots = d->layout->outer == 1 ? 1 : d->layout->depth + 1;
     d->next_slot = 0;
     for (size_t slot = 0; slot < d->n_slots; slot++) d->numbers[slot] = MM_NO_FRAME;
     if (!mm_reserve(&d->space, (d->n_slots + 2) * mm_padded(d->size) + 128)) {
-        d->log->out_of_memory = true;
+        __atomic_store_n(&d->log->out_of_memory, true, __ATOMIC_RELAXED);
         return false;
     }
     d->slots = d->space.bytes + (64 - (uintptr_t)d->space.bytes % 64);
@@ -172,18 +142,40 @@ static const uint8_t *decode(decoder *d, uint32_t wanted, const uint32_t *busy, 
     return d->frames[slot] = frame;
 }
 
-static bool read_observation(decoder *d, int64_t ref, size_t width, uint8_t *out, bool bypass) {
+static bool make_copies(decoder *d) {
+    const size_t count = d->n_copies;
+    const uint8_t *frame = NULL;
+    d->n_copies = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!i || d->copies[i].number != d->copies[i - 1].number) frame = decode(d, d->copies[i].number, NULL, 0);
+        if (!frame) return false;
+        mm_simd->copy(d->copies[i].out, frame, d->size, d->large);
+    }
+    return true;
+}
+
+static bool read_observation(decoder *d, int64_t ref, uint8_t *out) {
     uint32_t numbers[MM_MAX_DEPTH];
-    const uint8_t *frames[MM_MAX_DEPTH];
     mm_segment *segment = ref < 0 ? NULL : mm_locate(d->log, ref / 2);
     if (!segment || !find_frames(d->log, segment, d->screen, ref, numbers)) {
         memset(out, 0, d->log->screen_sizes[d->screen]);
-        return !d->log->fault;
+        return !__atomic_load_n(&d->log->fault, __ATOMIC_RELAXED);
     }
-    if (segment != d->segment && !enter_segment(d, segment, width)) return false;
+    if ((segment != d->segment || d->n_copies + MM_MAX_DEPTH > MAX_COPIES) && !make_copies(d)) return false;
+    if (segment != d->segment && !enter_segment(d, segment)) return false;
+
+    if (d->layout->outer == 1) {
+        for (size_t k = 0; k < d->layout->depth; k++) {
+            size_t at = d->n_copies++;
+            for (; at && d->copies[at - 1].number > numbers[k]; at--) d->copies[at] = d->copies[at - 1];
+            d->copies[at] = (copy){numbers[k], out + k * d->size};
+        }
+        return true;
+    }
+    const uint8_t *frames[MM_MAX_DEPTH];
     for (size_t k = 0; k < d->layout->depth; k++)
         if (!(frames[k] = decode(d, numbers[k], numbers, k))) return false;
-    mm_simd->join(d->layout, frames, out, bypass);
+    mm_simd->join(d->layout, frames, out);
     return true;
 }
 
@@ -226,37 +218,62 @@ static void want(mm_log *log, size_t screen, int64_t ref, int stage) {
     mm_want(log, files + MM_HEAP_FILE, from, to - from);
 }
 
-static void want_rows(mm_log *log, size_t screen, const int64_t *const refs[2], size_t from, size_t to,
-                      size_t width, int stage) {
-    for (size_t i = from * width; i < to * width; i++) {
-        if (!log->cold && stage == WANT_HEAP && i % width % 8) continue; /* neighbours share their records */
-        if (refs[0]) want(log, screen, refs[0][i], stage);
-        if (refs[1] && (!refs[0] || refs[1][i] != refs[0][i] + 1)) want(log, screen, refs[1][i], stage);
+typedef struct {
+    mm_log *log;
+    size_t screen, width;
+    const int64_t *const *refs;
+    uint8_t *const *outs;
+    atomic_size_t next_row;
+    size_t stop_row;
+    bool large;
+} job;
+
+static void want_rows(const job *j, size_t from, size_t to, int stage) {
+    const int64_t *obs = j->refs[0], *next = j->refs[1];
+    for (size_t i = from * j->width; i < to * j->width; i++) {
+        if (!j->log->cold && stage == WANT_HEAP && i % j->width % 8) continue; /* neighbours share records */
+        if (obs) want(j->log, j->screen, obs[i], stage);
+        if (next && (!obs || next[i] != obs[i] + 1)) want(j->log, j->screen, next[i], stage);
     }
+}
+
+static bool read_row(decoder *d, const job *j, size_t row) {
+    const size_t end = (row + 1) * j->width, size = j->log->screen_sizes[j->screen];
+    size_t at[2] = {j->refs[0] ? row * j->width : end, j->refs[1] ? row * j->width : end};
+    while (at[0] < end || at[1] < end) {
+        int side = at[0] == end || (at[1] < end && j->refs[1][at[1]] < j->refs[0][at[0]]);
+        if (!read_observation(d, j->refs[side][at[side]], j->outs[side] + at[side] * size)) return false;
+        at[side]++;
+    }
+    return make_copies(d);
+}
+
+static void work(void *argument) {
+    job *j = argument;
+    const size_t claim = j->width < CLAIM_ROWS ? CLAIM_ROWS / j->width : 1;
+    const bool warm = !j->log->cold;
+    decoder d = {.log = j->log, .screen = j->screen, .large = j->large};
+    bool sound = true;
+    for (size_t from; sound && (from = atomic_fetch_add(&j->next_row, claim)) < j->stop_row;) {
+        const size_t to = from + claim < j->stop_row ? from + claim : j->stop_row;
+        for (int stage = WANT_WINDOW; warm && stage <= WANT_HEAP; stage++) want_rows(j, from, to, stage);
+        for (size_t row = from; sound && row < to; row++) sound = read_row(&d, j, row);
+    }
+    if (j->large) mm_fence();
+    mm_buffer_free(&d.space);
 }
 
 void mm_gather(mm_log *log, size_t screen, const int64_t *const refs[2], uint8_t *const outs[2], size_t n,
                size_t width) {
-    const size_t size = log->screen_sizes[screen], ahead = width < COLD_ROWS ? COLD_ROWS / width : 1;
-    const bool bypass = n * width * size * (!!refs[0] + !!refs[1]) > BYPASS_BYTES;
-    decoder d = {.log = log, .screen = screen};
-    bool sound = true;
-    for (size_t row = 0; row < n && sound; row++) {
-        if (row % ahead == 0) {
-            size_t to = row + ahead < n ? row + ahead : n;
-            for (int stage = WANT_WINDOW; stage <= (log->cold ? WANT_HEAP : WANT_TABLE); stage++)
-                want_rows(log, screen, refs, row, to, width, stage);
-        }
-        if (!log->cold && row + 1 < n) want_rows(log, screen, refs, row + 1, row + 2, width, WANT_HEAP);
-
-        const size_t end = (row + 1) * width;
-        size_t at[2] = {refs[0] ? row * width : end, refs[1] ? row * width : end};
-        while (sound && (at[0] < end || at[1] < end)) {
-            int side = at[0] == end || (at[1] < end && refs[1][at[1]] < refs[0][at[0]]);
-            sound = read_observation(&d, refs[side][at[side]], width, outs[side] + at[side] * size, bypass);
-            at[side]++;
-        }
+    const size_t size = n * width * log->screen_sizes[screen] * (!!refs[0] + !!refs[1]);
+    const size_t rows = !log->cold ? n : width < COLD_ROWS ? COLD_ROWS / width : 1;
+    const int threads = size / THREAD_BYTES < (size_t)log->threads ? (int)(size / THREAD_BYTES) : log->threads;
+    job j = {log, screen, width, refs, outs, .large = size > LARGE_BYTES};
+    for (size_t from = 0; from < n && !log->fault && !log->out_of_memory; from += rows) {
+        j.next_row = from;
+        j.stop_row = from + rows < n ? from + rows : n;
+        for (int stage = WANT_WINDOW; log->cold && stage <= WANT_HEAP; stage++)
+            want_rows(&j, from, j.stop_row, stage);
+        mm_share(work, &j, threads);
     }
-    if (bypass) mm_fence();
-    mm_buffer_free(&d.space);
 }

@@ -1,6 +1,6 @@
 /* The log of segments, as the kernel sees it. docs/format.md describes the bytes.
  *
- * Nothing here is thread-safe: the caller holds one lock per log. A read that fails sets
+ * The caller holds one lock per log; only mm_gather uses more threads. A read that fails sets
  * log->fault and yields zeros or stops early, so results count only while the fault is clear.
  */
 #ifndef MM_LOG_H
@@ -60,6 +60,7 @@ typedef struct {
     bool *paired;         /* per column: a row holds obs and then next_obs */
     size_t *screen_sizes; /* per screen: bytes of one observation */
     mm_tail tails[MM_STREAMS];
+    int threads;          /* the most that may decode one batch */
     bool cold;            /* pages are likely on disk only */
     bool out_of_memory;
     const mm_file *fault;
@@ -83,10 +84,9 @@ static inline mm_segment *mm_locate(const mm_log *log, int64_t id) {
 }
 
 static inline bool mm_fail(mm_log *log, const mm_file *file, uint64_t at) {
-    if (!log->fault) {
-        log->fault = file;
+    const mm_file *none = NULL;
+    if (__atomic_compare_exchange_n(&log->fault, &none, file, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
         log->fault_at = at;
-    }
     return false;
 }
 
@@ -145,7 +145,7 @@ int64_t mm_history(mm_log *, int64_t ref, int64_t length, int64_t *refs);
 /* The one test of whether an id can be drawn. `memo` is NULL, or one zeroed mm_short per stream. */
 bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo);
 
-/* gather.c */
+/* take.c and gather.c. Each pass first asks for all that it needs, so that the waits overlap. */
 
 /* Copies one value per id, from each of `count` files. With `refs`, indices are refs. */
 void mm_take(mm_log *, const size_t *files, uint8_t *const *outs, size_t count, const int64_t *indices,

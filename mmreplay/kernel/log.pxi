@@ -33,8 +33,9 @@ cdef class Log:
     cdef readonly tuple segments
     cdef int cold_batches
 
-    def __cinit__(self, list columns, list screens):
+    def __cinit__(self, list columns, list screens, int threads):
         cdef size_t index
+        self.c.threads = threads
         self.columns, self.screens, self.segments = columns, screens, ()
         self.c.widths = <size_t *> allocate(len(columns), sizeof(size_t))
         self.c.paired = <bool *> allocate(len(columns), sizeof(size_t))
@@ -201,6 +202,29 @@ cdef class Log:
                 (<int64_t *> streams.data)[i] = mm_link_of(&self.c, values[i]).stream if values[i] >= 0 else -1
         self.finish()
         return terminated, truncated, has_next, streams
+
+    def discounts(self, cnp.ndarray terminated not None, cnp.ndarray steps, double gamma, bint wide):
+        cdef cnp.ndarray discounts = new_like(terminated, cnp.NPY_FLOAT64 if wide else cnp.NPY_FLOAT32)
+        cdef bint single = steps is None
+        if single:
+            steps = new_like(terminated, cnp.NPY_INT64)
+        if cnp.PyArray_NBYTES(terminated) != cnp.PyArray_SIZE(steps) or not cnp.PyArray_ISCARRAY_RO(terminated):
+            raise ValueError("expected one flag for each count of steps")
+        cdef int64_t *counts = int64s(steps)
+        cdef int64_t count = 1
+        cdef double power = gamma
+        cdef Py_ssize_t i
+        for i in range(cnp.PyArray_SIZE(steps)):
+            if single:
+                counts[i] = 1
+            elif counts[i] != count:
+                count = counts[i]
+                power = pow(gamma, count)
+            if wide:
+                (<double *> discounts.data)[i] = 0 if terminated.data[i] else power
+            else:
+                (<float *> discounts.data)[i] = 0 if terminated.data[i] else <float> power
+        return discounts, steps
 
     def beginnings(self, cnp.ndarray ids not None):
         cdef const int64_t *values = self.held(ids, True)

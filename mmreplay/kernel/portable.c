@@ -43,8 +43,8 @@ static inline void blend(uint8_t *out, const uint8_t *base, const uint8_t *words
     for (; mask; mask &= mask - 1, words += 2) memcpy(out + 2 * __builtin_ctz(mask), words, 2);
 }
 
-static inline void copy_out(uint8_t *to, const uint8_t *from, size_t size, bool bypass) {
-    (void)bypass;
+static void copy_out(uint8_t *to, const uint8_t *from, size_t size, bool large) {
+    (void)large;
     memcpy(to, from, size);
 }
 
@@ -62,7 +62,7 @@ static uint32_t crc32c(uint32_t crc, const uint8_t *bytes, size_t size) {
     return ~crc;
 }
 
-const mm_routines mm_portable = {"portable", encode, patch, unfold, split, join, crc32c};
+const mm_routines mm_portable = {"portable", encode, patch, unfold, split, join, copy_out, crc32c};
 const mm_routines *mm_simd = &mm_portable;
 
 static void fill_tables(void) {

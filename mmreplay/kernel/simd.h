@@ -38,9 +38,11 @@ typedef struct {
     bool (*patch)(uint8_t *frame, size_t lanes, const uint8_t *record, size_t size);
     bool (*unfold)(uint8_t *frame, size_t lanes, size_t pitch, const uint8_t *record, size_t size,
                    uint8_t *masks);
-    /* Between an observation and its frames. With `bypass`, stores may skip the cache. */
+    /* Between an observation and its frames. */
     void (*split)(const mm_layout *, const uint8_t *observation, uint8_t *frames);
-    void (*join)(const mm_layout *, const uint8_t *const *frames, uint8_t *observation, bool bypass);
+    void (*join)(const mm_layout *, const uint8_t *const *frames, uint8_t *observation);
+    /* Part of a `large` output may skip the cache, so the caller must end with mm_fence. */
+    void (*copy)(uint8_t *to, const uint8_t *from, size_t size, bool large);
     /* CRC-32C; `crc` is the value of the bytes before these, or any seed. */
     uint32_t (*crc)(uint32_t crc, const uint8_t *bytes, size_t size);
 } mm_routines;

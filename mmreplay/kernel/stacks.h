@@ -1,7 +1,7 @@
 /* Splitting an observation into frames and joining it again, compiled like codec.h.
  *
- * The including file defines ROUTINE and copy_out(to, from, size, bypass). The loops are plain, with
- * constant sizes for the common stacks, so that the compiler vectorises them.
+ * The including file defines ROUTINE. The loops are plain, with constant sizes
+ * for the common stacks, so that the compiler vectorises them.
  */
 
 #define SIZED(call, inner)               \
@@ -48,11 +48,10 @@ ROUTINE static void split(const mm_layout *layout, const uint8_t *observation, u
     }
 }
 
-ROUTINE static void join(const mm_layout *layout, const uint8_t *const *frames, uint8_t *observation,
-                         bool bypass) {
+ROUTINE static void join(const mm_layout *layout, const uint8_t *const *frames, uint8_t *observation) {
     const size_t depth = layout->depth, outer = layout->outer, size = mm_frame_size(layout);
     if (outer == 1) {
-        for (size_t k = 0; k < depth; k++) copy_out(observation + k * size, frames[k], size, bypass);
+        for (size_t k = 0; k < depth; k++) memcpy(observation + k * size, frames[k], size);
     } else if (depth == 4 && layout->inner == 1) {
         join4(observation, outer, frames[0], frames[1], frames[2], frames[3]);
     } else {

@@ -1,13 +1,16 @@
 """Reading the leaves that `fields` names, and nesting them as they were added."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
+
 from mmreplay.errors import ArgumentError, NotHeldError
-from mmreplay.schema import Leaf, build, leaves
+from mmreplay.schema import Leaf, leaves
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.store import Store
-from mmreplay.values import Array, Ids
+from mmreplay.values import Ids
 
 GROUPS = ("obs", "action", "reward", "next_obs", "extras")
 ALWAYS_READ = ("terminated", "truncated", "has_next_obs", "discount", "steps", "ids", "streams")
@@ -50,49 +53,58 @@ def _prune(tree: Any, path: str, names: list[str]) -> Any:
     return {key: part for key, part in parts.items() if part is not None}
 
 
+def _nester(tree: Any, places: dict[str, int]) -> Callable[[list[Any]], Any]:
+    """A function that nests arrays like `tree`, given where in a list each leaf's array is."""
+    if isinstance(tree, Leaf):
+        return itemgetter(places[tree.name])
+    if isinstance(tree, dict):
+        named = [(key, _nester(part, places)) for key, part in tree.items()]
+        return lambda arrays: {key: nest(arrays) for key, nest in named}
+    if isinstance(tree, tuple):
+        parts = [_nester(part, places) for part in tree]
+        return lambda arrays: tuple(nest(arrays) for nest in parts)
+    return lambda _: None
+
+
 class Selection:
     """A plan for reading some fields, made once and used for many batches."""
 
     def __init__(self, columns: Columns, fields: tuple[str, ...]) -> None:
         assert columns.schema is not None
         names = [full_name(name, columns) for name in fields if name not in ALWAYS_READ]
-        self._trees = {}
-        for group in GROUPS:
-            tree = _prune(columns.schema[group.removeprefix("next_")], group, names)
-            self._trees[group] = build(tree, lambda leaf: leaf and columns.index[leaf.name])
-        wanted = {
-            group: [index for index in leaves(tree) if index is not None]
-            for group, tree in self._trees.items()
-        }
-        self._n_plain = n_plain = len(columns.plain)
-        self.reward_column = wanted["reward"]
-        self._values = wanted["action"] + wanted["extras"]
-        self._paired = [[i for i in wanted[group] if i < n_plain] for group in ("obs", "next_obs")]
-        self._screens = [
-            (index, index in wanted["obs"], index in wanted["next_obs"])
-            for index in sorted({*wanted["obs"], *wanted["next_obs"]})
-            if index >= n_plain
+        trees = {g: _prune(columns.schema[g.removeprefix("next_")], g, names) for g in GROUPS}
+        wanted = {g: [leaf for leaf in leaves(tree) if leaf] for g, tree in trees.items()}
+        values = wanted["action"] + wanted["extras"]
+        now, later = ([x for x in wanted[g] if x in columns.plain] for g in ("obs", "next_obs"))
+        self._values, self._now, self._later, self.reward_column = (
+            [columns.index[leaf.name] for leaf in group]
+            for group in (values, now, later, wanted["reward"])
+        )
+        self.wide_rewards = columns.plain[columns.index["reward"]].dtype == np.float64
+
+        # `read` lists the values, the plain obs, the plain next_obs, then both of each screen.
+        places = {leaf.name: i for i, leaf in enumerate(values + now)}
+        next_places = {leaf.name: len(places) + i for i, leaf in enumerate(later)}
+        self._screens: list[tuple[int, bool, bool]] = []
+        for screen, leaf in enumerate(columns.screens):
+            if leaf in wanted["obs"] or leaf in wanted["next_obs"]:
+                places[leaf.name] = len(values + now + later) + 2 * len(self._screens)
+                next_places[leaf.name] = places[leaf.name] + 1
+                self._screens.append((screen, leaf in wanted["obs"], leaf in wanted["next_obs"]))
+        self._nesters = [
+            _nester(trees[group], next_places if group == "next_obs" else places)
+            for group in ("obs", "action", "next_obs", "extras")
         ]
 
     def read(self, store: Store, ids: Ids, refs: Ids, next_refs: Ids) -> tuple[Any, Any, Any, Any]:
         """obs, action, next_obs and extras."""
-        log, values = store.log, self._values
-        now: dict[int | None, Array] = dict(zip(values, log.take(values, ids, False), strict=True))
-        later: dict[int | None, Array] = {}
-        for found, paired, at in (
-            (now, self._paired[0], refs),
-            (later, self._paired[1], next_refs),
-        ):
-            if paired:
-                found.update(zip(paired, log.take(paired, at, True), strict=True))
-        for index, obs, next_obs in self._screens:
-            now[index], later[index] = log.gather(
-                index - self._n_plain, refs if obs else None, next_refs if next_obs else None
-            )
-        trees = self._trees
-        return (
-            build(trees["obs"], now.get),
-            build(trees["action"], now.get),
-            build(trees["next_obs"], later.get),
-            build(trees["extras"], now.get),
-        )
+        log = store.log
+        arrays = log.take(self._values, ids, False) if self._values else []
+        if self._now:
+            arrays += log.take(self._now, refs, True)
+        if self._later:
+            arrays += log.take(self._later, next_refs, True)
+        for screen, now, later in self._screens:
+            arrays += log.gather(screen, refs if now else None, next_refs if later else None)
+        obs, action, next_obs, extras = self._nesters
+        return obs(arrays), action(arrays), next_obs(arrays), extras(arrays)

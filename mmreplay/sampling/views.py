@@ -32,7 +32,7 @@ def select(store: Store, fields: tuple[str, ...]) -> Selection:
 class View:
     """The checked options of one reading call."""
 
-    __slots__ = ("fields", "gamma", "history", "n_step", "repeat")
+    __slots__ = ("fields", "gamma", "history", "n_step", "repeat", "rule")
 
     def __init__(self, n_step: Any, gamma: Any, history: Any, padding: Any, fields: Any) -> None:
         self.n_step = whole_number(n_step, "n_step", 1)
@@ -40,9 +40,21 @@ class View:
         self.history = None if history is None else whole_number(history, "history", 1, MAX_HISTORY)
         self.repeat = one_of(padding, "padding", ("zero", "repeat")) == "repeat"
         self.fields = field_names(fields)
+        self.rule = kernel.Rule(self.history or 1)
 
-    def rule(self) -> kernel.Rule:
-        return kernel.Rule(self.history or 1)
+
+_CONSTANT = frozenset({int, float, bool, str, tuple, type(None)})
+_recent_view = lru_cache(maxsize=64, typed=True)(View)
+
+
+def view_of(*options: Any) -> View:
+    """A View; the same one as before if the options are values that cannot change."""
+    try:
+        if _CONSTANT.issuperset(map(type, options)):
+            return _recent_view(*options)
+    except TypeError:  # a tuple cannot be hashed, or View is about to say what is wrong
+        pass
+    return View(*options)
 
 
 def transitions(store: Store, ids: Ids, view: View) -> Batch:
@@ -50,12 +62,12 @@ def transitions(store: Store, ids: Ids, view: View) -> Batch:
     log.require(ids)
     selection = select(store, view.fields)
     if view.n_step == 1:
-        window, steps, last = ids, np.ones(ids.shape, np.int64), ids
+        window, counts, last = ids, None, ids
     else:
         length = view.n_step
         if length > SHORT_WINDOW:
             length = int(log.reach(ids, length, False)[0].max(initial=1))
-        window, steps, last = log.windows(ids, length, False)
+        window, counts, last = log.windows(ids, length, False)
     terminated, truncated, has_next_obs, streams = log.endings(last)
 
     reward = None
@@ -63,9 +75,7 @@ def transitions(store: Store, ids: Ids, view: View) -> Batch:
         reward = log.take(selection.reward_column, window, False)[0]
         if view.n_step > 1:
             reward = _returns(reward, ids.ndim, view.gamma)
-    dtype = _discount_dtype(store.columns)
-    discount = view.gamma if view.n_step == 1 else view.gamma**steps
-    discount = np.multiply(~terminated, discount, dtype=dtype)
+    discount, steps = log.discounts(terminated, counts, view.gamma, selection.wide_rewards)
 
     refs, next_refs, mask = observation_refs(log, ids, last, view)
     obs, action, next_obs, extras = selection.read(store, ids, refs, next_refs)
@@ -86,12 +96,6 @@ def observation_refs(
     refs, real = log.histories(refs, view.history, view.repeat)
     mask = np.arange(view.history, 0, -1) <= real[..., None]
     return refs, log.histories(next_refs, view.history, view.repeat)[0], mask
-
-
-@lru_cache(maxsize=64)
-def _discount_dtype(columns: Columns) -> np.dtype[Any]:
-    reward = columns.plain[columns.index["reward"]]
-    return np.dtype(np.float64 if reward.dtype == np.float64 else np.float32)
 
 
 def _returns(rewards: Array, axis: int, gamma: float) -> Array:

@@ -40,6 +40,6 @@ class Columns:
     def table_file(self, screen: int) -> int:
         return 2 + len(self.plain) + 3 * screen + 1
 
-    def new_log(self) -> kernel.Log:
+    def new_log(self, threads: int) -> kernel.Log:
         plain: list[Any] = [(leaf.shape, leaf.dtype, leaf in self.observed) for leaf in self.plain]
-        return kernel.Log(plain, [(leaf.shape, leaf.dtype) for leaf in self.screens])
+        return kernel.Log(plain, [(leaf.shape, leaf.dtype) for leaf in self.screens], threads)

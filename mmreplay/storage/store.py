@@ -15,11 +15,12 @@ from mmreplay.storage.header import STREAMS_JOURNAL, TAIL_BYTES, Header, SetInfo
 class Store:
     """`header` holds the settings and the committed state; `log` the segments and ids."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, threads: int = 1) -> None:
+        self.threads = threads
         self.path = path
         self.header = Header()
         self.encoded = b""  # the header as it is on disk
-        self.log = self.columns.new_log()
+        self.log = self.columns.new_log(threads)
         self.journals: dict[str, list[FileSet]] = {}
 
     @property
@@ -80,7 +81,7 @@ class Store:
         for files, info in grown:
             files.sealed = info.sealed
             files.settle(info.rows, info.sizes, info.sums)
-        log = self.log if same_columns else header.columns.new_log()
+        log = self.log if same_columns else header.columns.new_log(self.threads)
         log.set_segments(segments, header.start, header.added)
         log.set_tails(tails)
         self.header, self.log, self.journals = header, log, journals

@@ -106,7 +106,7 @@ class Writer:
         if not len(rows.chosen):
             return
         if self.store.columns.schema is None or self._framer is None:
-            log = columns.new_log()
+            log = columns.new_log(self.store.threads)
             log.set_segments((), self.store.log.stop, self.store.log.stop)
             self.store.log, self.store.header.columns = log, columns
             self._start_appending()

@@ -1,0 +1,78 @@
+"""Timing, memory and tables, shared by the benchmarks."""
+
+import os
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay import kernel
+from tools.bench.atari_play import RUNS
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A folder on the project's disk: the system's temporary one may be in memory."""
+    RUNS.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=RUNS) as folder:
+        yield Path(folder)
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def race(calls: dict[str, Callable[[], Any]], repeats: int, rounds: int = 5) -> dict[str, float]:
+    """Median seconds per call. The callers take turns, so that noise falls on all alike.
+
+    As in a training loop, each result is still alive while the next is made.
+    """
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            kept = [call(), call()][-1:]
+            start = time.perf_counter()
+            for _ in range(repeats):
+                kept[0] = call()
+            times[name].append((time.perf_counter() - start) / repeats)
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def anonymous_bytes() -> int:
+    """Memory that the system cannot reclaim, unlike the page cache. Linux only."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.split("RssAnon:")[1].split()[0]) * 1024
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def print_machine() -> None:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    print(
+        f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, "
+        f"Python {platform.python_version()}, NumPy {np.__version__}, {kernel.routines()} kernel\n"
+    )
+
+
+def print_table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    def cell(value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        return f"{value:,.0f}" if value >= 100 or isinstance(value, int) else f"{value:.3g}"
+
+    print("| " + " | ".join(head) + " |\n|" + "---|" * len(head))
+    for row in rows:
+        print("| " + " | ".join(map(cell, row)) + " |")
+    print(flush=True)
