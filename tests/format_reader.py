@@ -1,0 +1,193 @@
+"""A reader of mmreplay stores, written from docs/format.md alone. It favours clarity over speed."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+BLOCK = 4096
+NONE = RAW = 0xFFFFFFFF
+KEY = 0xFFFFFFFE
+FLAGS = ("terminated", "truncated", "has_next_obs", "starts_episode", "continues_run")
+LINK = np.dtype([("back", "<u4"), ("step", "<u4"), ("stream", "<u2")])
+TABLE = np.dtype([("end", "<u4"), ("previous", "<u4"), ("base", "<u4")])
+STREAM = np.dtype([("last", "<i8"), ("step", "<u4"), ("digest", "<u4")])
+
+
+class FormatError(Exception):
+    """The store is not what the page describes."""
+
+
+@dataclass
+class Store:
+    header: dict
+    metadata: dict
+    transitions: dict  # by id: a dict of the fields, next_obs, FLAGS and the names in LINK
+    streams: np.ndarray  # of STREAM
+
+
+def require(condition, message):
+    if not condition:
+        raise FormatError(message)
+
+
+def _crc_of_byte(value):
+    for _ in range(8):
+        value = value >> 1 ^ (0x82F63B78 if value & 1 else 0)
+    return value
+
+
+CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
+
+
+def crc32c(data, value=0):
+    value ^= 0xFFFFFFFF
+    for byte in data:
+        value = CRC_TABLE[(value ^ byte) & 0xFF] ^ value >> 8
+    return value ^ 0xFFFFFFFF
+
+
+def read_header(folder):
+    data = (Path(folder) / "index.json").read_bytes()
+    require(data[:23] == b'{"checksum":"%08x",' % crc32c(data[23:]), "index.json: bad checksum")
+    header = json.loads(data)
+    require((header["format"], header["version"]) == ("mmreplay", 1), "index.json: not version 1")
+    return header
+
+
+def read_files(folder, file_set, suffixes):
+    """The committed bytes of each file of a set, by suffix, with every block checked."""
+    files = {}
+    for number, (suffix, size) in enumerate(zip(suffixes, file_set["sizes"], strict=True)):
+        path = Path(folder) / f"{file_set['name']}.{suffix}"
+        data = files[suffix] = path.read_bytes()[:size] if size else b""
+        require(len(data) == size, f"{path.name}: too short")
+        stored = Path(f"{path}.crc").read_bytes() if size >= BLOCK else b""
+        sums = [*np.frombuffer(stored, "<u4", size // BLOCK), file_set["sums"][number]]
+        for block, at in enumerate(range(0, size, BLOCK)):
+            seed = (file_set["salt"] + number * 2**20 + block) % 2**32
+            found = crc32c(data[at : at + BLOCK], seed)
+            require(found == sums[block], f"{path.name}: bad checksum in block {block}")
+    return files
+
+
+def walk(tree, name):
+    """Yields the name and description of each leaf, depth first."""
+    if "shape" in tree:
+        yield name, tree
+    else:
+        for key, child in tree["dict"].items() if "dict" in tree else enumerate(tree["tuple"]):
+            yield from walk(child, f"{name}.{key}")
+
+
+def nest(tree, values):
+    """Builds the tree from an iterator over the values of its leaves."""
+    if "dict" in tree:
+        return {key: nest(child, values) for key, child in tree["dict"].items()}
+    if "tuple" in tree:
+        return tuple(nest(child, values) for child in tree["tuple"])
+    return next(values)
+
+
+def patches(record):
+    """Yields the lane, the mask and the words of each patch in a record."""
+    lane, front, back = 0, 0, len(record)
+    while front < back:
+        gap, mask = record[front : front + 2]
+        front, lane, end = front + 2, lane + gap, back
+        back -= 2 * mask.bit_count()
+        yield lane, mask, record[back:end]
+        lane += 1
+    require(front == back, "the headers and words of a record overlap")
+
+
+def decode(record, size, base, pitch):
+    """The frame of `size` bytes that patches `base`, or the key frame if that is None."""
+    changes = {lane * 16: (mask, words) for lane, mask, words in patches(record)}
+    frame = bytearray((base or b"").ljust(size + -size % 16, b"\0"))
+    require(all(at < size for at in changes), "a patch lies outside its frame")
+    for at in range(0, size, 16):
+        if base is None and 0 < pitch <= at:
+            frame[at : at + 16] = frame[at - pitch : at - pitch + 16]
+        if at in changes:
+            mask, words = changes[at]
+            for i, bit in enumerate(bit for bit in range(8) if mask >> bit & 1):
+                frame[at + 2 * bit : at + 2 * bit + 2] = words[2 * i : 2 * i + 2]
+    return bytes(frame[:size])
+
+
+def read_screen(files, label, leaf, framing):
+    """The obs and next_obs of each row of one screen."""
+    depth, axis, shape = framing["depth"], framing["axis"], list(leaf["shape"])
+    shape[axis] //= depth
+    size = np.empty(shape, leaf["dtype"]).nbytes
+    table = np.frombuffer(files[f"{label}-table"], TABLE).tolist()
+    frames, needs, start = [], [], 0
+    for number, (end, previous, base) in enumerate(table):
+        require(previous == NONE or previous < number, "a frame follows a later one")
+        require(base >= KEY or base < number, "a frame patches a later one")
+        require(base == RAW or not framing["raw"], "a raw screen holds a coded record")
+        needs.append(1 if base >= KEY else needs[base] + 1)
+        require(needs[-1] <= 256, "a frame depends on more than 256 records")
+        record, start = files[f"{label}-frames"][start:end], end
+        if base != RAW:
+            record = decode(record, size, None if base == KEY else frames[base], framing["pitch"])
+        frames.append(record)
+
+    def stack(newest, skipped):
+        chain = [newest]
+        while len(chain) < skipped + depth:
+            chain.append(table[chain[-1]][1])
+        parts = [np.frombuffer(frames[n], leaf["dtype"]).reshape(shape) for n in chain[skipped:]]
+        return np.concatenate(parts[::-1], axis, dtype=leaf["dtype"])
+
+    unknown = np.zeros(leaf["shape"], leaf["dtype"])
+    windows = [divmod(int(w), 256) for w in np.frombuffer(files[f"{label}-window"], "<u4")]
+    return [
+        (stack(newest, 0), unknown) if shift == 255 else (stack(newest, shift), stack(newest, 0))
+        for newest, shift in windows
+    ]
+
+
+def read_segment(folder, header, segment):
+    """Yields the id and the transition of each row."""
+    fields, rows = header["schema"]["dict"], segment["rows"]
+    plain, screens, labels = {}, {}, {field: [] for field in fields}
+    for field, tree in fields.items():
+        for place, (name, leaf) in enumerate(walk(tree, field)):
+            labels[field].append(f"{field}{place}")
+            (screens if name in header["screens"] else plain)[f"{field}{place}"] = leaf
+    parts = [f"{label}-{part}" for label in screens for part in ("window", "table", "frames")]
+    files = read_files(folder, segment, ["flags", "link", *plain, *parts])
+
+    columns = {}
+    for label, leaf in plain.items():
+        lead = (rows, 2) if label in labels["obs"] else (rows,)
+        columns[label] = np.frombuffer(files[label], leaf["dtype"]).reshape(*lead, *leaf["shape"])
+    for (label, leaf), framing in zip(screens.items(), segment["framings"], strict=True):
+        columns[label] = read_screen(files, label, leaf, framing)
+    links = np.frombuffer(files["link"], LINK).tolist()
+    for r in range(rows):
+        row = dict(zip(LINK.names, links[r], strict=True))
+        row |= {name: bool(files["flags"][r] >> bit & 1) for bit, name in enumerate(FLAGS)}
+        for side, name in enumerate(("obs", "next_obs")):
+            row[name] = nest(fields["obs"], (columns[label][r][side] for label in labels["obs"]))
+        for field in ("action", "reward", "extras"):
+            row[field] = nest(fields[field], (columns[label][r] for label in labels[field]))
+        yield segment["first"] + r, row
+
+
+def read(folder):
+    """Everything that the store in `folder` holds."""
+    header = read_header(folder)
+    rows = {i: row for s in header["segments"] for i, row in read_segment(folder, header, s)}
+    transitions = {i: rows[i] for i in range(header["start"], header["added"])}
+    journals = {
+        name: b"".join(read_files(folder, piece, ["journal"])["journal"] for piece in pieces)
+        for name, pieces in header["journals"].items()
+    }
+    journal, size = journals.get("streams", b""), header["streams"] * STREAM.itemsize
+    require(len(journal) >= size, "the streams journal is too short")
+    streams = np.frombuffer(journal[len(journal) - size :], STREAM)
+    return Store(header, header["state"].get("metadata", {}), transitions, streams)
