@@ -1,0 +1,6 @@
+"""`python -m mmreplay`."""
+
+from mmreplay.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="mmreplay")

@@ -1,0 +1,149 @@
+"""`mmreplay bench`: a store's size and speed on this machine."""
+
+import importlib
+import math
+import statistics
+import tempfile
+from collections.abc import Iterator
+from operator import itemgetter
+from time import perf_counter
+from typing import Any
+
+import click
+import numpy as np
+
+import mmreplay
+from mmreplay.cli.command import CommandError, examples, json_option
+from mmreplay.cli.output import Row, duration, print_json, print_table, size
+from mmreplay.schema import build
+
+SAMPLE_SECONDS = 0.5
+SAMPLE_CALLS = range(3, 2000)  # the fewest, however slow, and the most, however quick
+ADD_SECONDS = 1.5
+ADD_TRANSITIONS = 20_000
+CHUNK_BYTES = 4 << 20  # decoded at a time, outside the timing of `add`
+
+
+@click.command(epilog=examples("bench runs/pong", "bench runs/pong --json"))
+@click.argument("store")
+@json_option
+def bench(store: str, as_json: bool) -> None:
+    """Measure the size and speed of a store.
+
+    Takes a few seconds, and only reads STORE: `add` is timed by copying some of its transitions to
+    a temporary store.
+    """
+    report = _measure(store)
+    if as_json:
+        print_json(report)
+    else:
+        print_table(_rows(report))
+
+
+def _measure(path: str) -> dict[str, Any]:
+    importlib.import_module("numpy.random")  # NumPy loads it lazily, which is no cost of a store
+    start = perf_counter()
+    with mmreplay.open(path, "r") as replay:
+        opened = perf_counter()
+        if not len(replay):
+            raise CommandError(f"{replay.path} is empty, so there is nothing to measure")
+        replay.sample(32)
+        sampled = perf_counter()
+        stats = replay.stats()
+        return {
+            "path": replay.path,
+            "transitions": stats["transitions"],
+            "kernel": stats["kernel"],
+            **_sizes(stats),
+            "open_seconds": opened - start,
+            "first_batch_seconds": sampled - opened,
+            "sample_32_seconds": _time_sample(replay, 32),
+            "sample_512_seconds": _time_sample(replay, 512),
+            **_time_add(replay, stats),
+        }
+
+
+def _sizes(stats: dict[str, Any]) -> dict[str, Any]:
+    obs = frame = 0
+    for name, field in stats["schema"].items():
+        if name.partition(".")[0] == "obs":
+            nbytes = math.prod(field["shape"]) * np.dtype(field["dtype"]).itemsize
+            obs += nbytes
+            frame += stats["stack"][name]["frame_bytes"] if name in stats["stack"] else nbytes
+    stored = stats["bytes_per_transition"]
+    return {
+        "disk_bytes": stats["disk_bytes"],
+        "bytes_per_transition": stored,
+        "raw_frame_bytes": frame,
+        "raw_frame_ratio": frame / stored,
+        "obs_pair_bytes": 2 * obs,
+        "obs_pair_ratio": 2 * obs / stored,
+    }
+
+
+def _time_sample(replay: mmreplay.Replay, batch_size: int) -> float:
+    times: list[float] = []
+    deadline = perf_counter() + SAMPLE_SECONDS
+    for calls in range(SAMPLE_CALLS.stop):
+        start = perf_counter()
+        if calls in SAMPLE_CALLS and start > deadline:
+            break
+        replay.sample(batch_size)
+        times.append(perf_counter() - start)
+    return statistics.median(times)
+
+
+def _time_add(replay: mmreplay.Replay, stats: dict[str, Any]) -> dict[str, Any]:
+    """Adds the newest transitions again in order of arrival, which keeps each stream's order."""
+    ids = replay.ids[-ADD_TRANSITIONS:]
+    chunk = min(max(CHUNK_BYTES * len(replay) // stats["uncompressed_bytes"], 1), 1024)
+    schema = {"reward": stats["schema"]["reward"]["dtype"]}
+    stack = {k: mmreplay.Stack(s["depth"], s["axis"] or 0) for k, s in stats["stack"].items()}
+    spent, deadline = 0.0, perf_counter() + ADD_SECONDS
+    # Not open(None): the commits of such a store do not wait for the disk.
+    with (
+        tempfile.TemporaryDirectory(prefix="mmreplay-bench-") as folder,
+        mmreplay.open(folder, "x", schema=schema, stack=stack, codec=stats["codec"]) as copy,
+    ):
+        while copy.added < len(ids) and (not copy.added or perf_counter() < deadline):
+            calls = list(_add_calls(replay.get(ids[copy.added : copy.added + chunk])))
+            start = perf_counter()
+            for values, stream, extras in calls:
+                copy.add(*values, stream=stream, extras=extras)
+            spent += perf_counter() - start
+        start = perf_counter()
+        copy.commit()
+        spent += perf_counter() - start
+        return {"add_seconds": spent / copy.added, "add_transitions": copy.added}
+
+
+def _add_calls(batch: mmreplay.Batch) -> Iterator[tuple[tuple[Any, ...], int, Any]]:
+    """For each row, the positional arguments of `add`, the stream and the extras."""
+    for row in range(len(batch)):
+        next_obs = batch.next_obs if batch.has_next_obs[row] else None
+        fields = batch.obs, batch.action, batch.reward, next_obs, batch.terminated, batch.truncated
+        pick = itemgetter(row)
+        values = tuple(None if field is None else build(field, pick) for field in fields)
+        yield values, int(batch.streams[row]), build(batch.extras, pick) if batch.extras else None
+
+
+def _rows(report: dict[str, Any]) -> Iterator[Row]:
+    def against(name: str) -> str:
+        ratio, raw = report[f"{name}_ratio"], size(report[f"{name}_bytes"])
+        if not ratio:
+            return raw
+        times = f"{ratio:,.1f} times smaller" if ratio >= 1 else f"{1 / ratio:,.1f} times larger"
+        return f"{raw} (a stored transition is {times})"
+
+    yield "store", report["path"]
+    yield "transitions", f"{report['transitions']:,} in {size(report['disk_bytes'])}"
+    yield "bytes per transition", f"{report['bytes_per_transition']:,.1f} B"
+    yield "one raw frame", against("raw_frame")
+    yield "raw obs + next_obs", against("obs_pair")
+    yield "open", duration(report["open_seconds"])
+    yield "first batch", duration(report["first_batch_seconds"])
+    yield "sample(32)", duration(report["sample_32_seconds"])
+    yield "sample(512)", duration(report["sample_512_seconds"])
+    mean = f"mean of {report['add_transitions']:,}, commit included"
+    yield "add", f"{duration(report['add_seconds'])} ({mean})"
+    yield "kernel", report["kernel"]

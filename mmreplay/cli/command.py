@@ -1,0 +1,70 @@
+"""What commands share: how they fail, how they stop, and their common options."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from mmreplay.cli.output import printable
+from mmreplay.errors import Error
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+class CommandError(click.ClickException):
+    """Ends the program with one line, "Error: ...", and status 1."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class Program(click.Group):
+    """Reports the failures of the store and of the system without a traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click exits quietly
+        except (Error, OSError) as error:
+            raise CommandError(_describe(error)) from error
+        except MemoryError as error:
+            raise CommandError(str(error) or "out of memory") from error
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:  # str() would begin with "[Errno 2]"
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    return str(error)
+
+
+def examples(*arguments: str) -> str:
+    """The end of a --help text. The backspace character keeps click from refilling the lines."""
+    return "\b\nExamples:\n" + "\n".join(f"  mmreplay {line}" for line in arguments)
+
+
+@dataclass
+class Stop:
+    requested: bool = False
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[Stop]:
+    """Ctrl-C and SIGTERM only set a flag, so that a loop can end between two writes."""
+    stop = Stop()
+
+    def request(*_: object) -> None:
+        stop.requested = True
+
+    can_handle = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if can_handle else ()
+    previous = {number: signal.signal(number, request) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,55 @@
+"""`mmreplay info`: what a store holds."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import mmreplay
+from mmreplay.cli.command import examples, json_option
+from mmreplay.cli.output import Row, print_json, print_table, size
+
+
+@click.command(epilog=examples("info runs/pong", "info runs/pong --json | jq .transitions"))
+@click.argument("store")
+@json_option
+def info(store: str, as_json: bool) -> None:
+    """Describe a store.
+
+    Shows the counts, size, fields and metadata of STORE as of its last commit. Another process may
+    be writing to it.
+    """
+    with mmreplay.open(store, "r") as replay:
+        report = {"path": replay.path, **replay.stats(), "metadata": replay.metadata}
+    if as_json:
+        print_json(report)
+    else:
+        print_table(_rows(report))
+
+
+def _rows(report: dict[str, Any]) -> Iterator[Row]:
+    held, added, capacity = report["transitions"], report["added"], report["capacity"]
+    each = f" ({report['bytes_per_transition']:,.1f} B per transition)" if held else ""
+    yield "store", report["path"]
+    yield "transitions", f"{held:,} (ids {added - held:,} to {added - 1:,})" if held else "0"
+    yield "added", f"{added:,}"
+    yield "capacity", "unbounded" if capacity is None else f"{capacity:,}"
+    yield "streams", f"{report['streams']:,}"
+    yield "on disk", size(report["disk_bytes"]) + each
+    yield "uncompressed", size(report["uncompressed_bytes"])
+    yield "segments", f"{report['segments']:,}"
+    yield "codec", report["codec"]
+    yield "format version", str(report["format_version"])
+
+    yield "fields", "" if report["schema"] else "none yet"
+    for name, field in report["schema"].items():
+        text = f"{field['dtype']} {tuple(field['shape'])}"
+        stack = report["stack"].get(name)
+        if stack and stack["depth"] > 1:
+            text += f", a stack of {stack['depth']} frames on axis {stack['axis']}"
+        yield f"  {name}", text
+
+    yield "metadata", "" if report["metadata"] else "none"
+    for key, value in report["metadata"].items():
+        yield f"  {key}", json.dumps(value, ensure_ascii=False)

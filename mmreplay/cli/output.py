@@ -1,0 +1,56 @@
+"""Printing, for people and for programs."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+import click
+from tqdm import tqdm
+
+Row = tuple[str, str]
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with an escape in place of anything that a terminal could act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    """Labels and values in two columns. Both may hold a user's text."""
+    escaped = [(printable(label), printable(value)) for label, value in rows]
+    width = min(max(len(label) for label, _ in escaped), 32)
+    click.echo("\n".join(f"{label:<{width}}  {value}".rstrip() for label, value in escaped))
+
+
+def print_json(report: Mapping[str, Any]) -> None:
+    """Strict JSON in ASCII, with null in place of NaN and the infinities."""
+    finite = json.loads(json.dumps(report), parse_constant=lambda _: None)
+    click.echo(json.dumps(finite, indent=2, allow_nan=False))
+
+
+def is_watched() -> bool:
+    """Whether progress has a terminal to go to."""
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def progress(total: int, label: str, unit: str) -> "tqdm[NoReturn]":
+    """A progress bar that draws nothing unless standard error is a terminal."""
+    return tqdm(
+        total=total, desc=printable(label), unit=unit, dynamic_ncols=True, disable=not is_watched()
+    )
+
+
+def size(count: float) -> str:
+    """A number of bytes, in decimal units from 100 kB up."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= scale:
+            return f"{count / scale:,.2f} {unit}"
+    return f"{count / 1e3:.0f} kB" if count >= 1e5 else f"{count:,.0f} B"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= scale:
+            return f"{seconds / scale:.2f} {unit}"
+    return f"{seconds * 1e6:.1f} us"

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+
+import mmreplay
+from mmreplay.cli import main
+
+
+def test_version(cli):
+    assert cli("--version").stdout == f"mmreplay {mmreplay.__version__}\n"
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_help_has_examples(cli, name):
+    assert f"mmreplay {name} " in cli(name, "--help").stdout.partition("Examples:")[2]
+
+
+@pytest.mark.parametrize("name", ["info", "bench"])
+def test_a_missing_store(refusal, store, name):
+    assert str(store) in refusal(name, store)
+    assert not store.exists()
+
+
+@pytest.mark.parametrize("command", [["info"], ["bench"], ["record", "--steps=1", "CartPole-v1"]])
+def test_a_path_that_holds_something_else(refusal, contents, tmp_path, command):
+    (tmp_path / "notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    for path in tmp_path, tmp_path / "notes.txt":
+        assert str(path) in refusal(*command, path)
+    assert contents(tmp_path) == before
+
+
+def test_a_closed_pipe_is_quiet(spawn, store):
+    mmreplay.open(store).close()
+    reading, writing = os.pipe()
+    os.close(reading)
+    child = spawn("info", store, stdout=writing, without=("gymnasium", "ale_py"))
+    os.close(writing)
+    assert child.communicate(timeout=60)[1] == ""
