@@ -9,9 +9,9 @@ from typing import Any, Literal
 from mmreplay import schema as schemas
 from mmreplay import state
 from mmreplay.errors import ArgumentError, CastError
+from mmreplay.handle import Handle
 from mmreplay.replay import Replay, open_reader
 from mmreplay.schema import Declared
-from mmreplay.handle import Handle
 from mmreplay.storage import stacks
 from mmreplay.storage.claim import claim, has_store
 from mmreplay.storage.folder import explained
@@ -100,7 +100,7 @@ def _checked_reader(path: str, seed: Any, settings: _Settings) -> Replay:
     settings.check(replay._handle.store.header)
     if settings.capacity not in (None, replay.capacity):
         raise ArgumentError(
-            f"capacity: {path} has {replay.capacity}, and a reader cannot make it {settings.capacity}"
+            f"capacity: {path} has {replay.capacity}; a reader cannot make it {settings.capacity}"
         )
     return replay
 

@@ -8,9 +8,9 @@ import numpy as np
 from mmreplay import kernel, state
 from mmreplay.batch import Batch
 from mmreplay.errors import CastError
+from mmreplay.handle import Handle
 from mmreplay.sampling import uniform, views
 from mmreplay.sampling.views import view_of
-from mmreplay.handle import Handle
 from mmreplay.storage.rows import Steps, count_steps, distinct_streams
 from mmreplay.storage.store import Store
 from mmreplay.values import Ids, as_ids, whole_number

@@ -151,7 +151,7 @@ def _is_shape_and_dtype(spec: Any) -> bool:
 
 def _numeric_dtype(spec: Any, name: str) -> np.dtype[Any]:
     try:
-        dtype = np.dtype(spec)
+        dtype: np.dtype[Any] = np.dtype(spec)
     except (TypeError, ValueError, SyntaxError):
         raise CastError(f"{name}: {spec!r} is not a dtype") from None
     if dtype.kind not in NUMERIC_KINDS:
@@ -189,7 +189,7 @@ def _infer(spec: Any, value: Any, name: str, batched: bool, level: int) -> Tree:
     if isinstance(spec, dict | tuple):
         keys = list(spec) if isinstance(spec, dict) else range(len(spec))
         list(match(_outline(spec), value, name))
-        parts = [_infer(spec[k], value[k], f"{name}.{k}", batched, level + 1) for k in keys]  # type: ignore[index]
+        parts = [_infer(spec[k], value[k], f"{name}.{k}", batched, level + 1) for k in keys]
         return dict(zip(spec, parts, strict=True)) if isinstance(spec, dict) else tuple(parts)
 
     spec = spec or Field()

@@ -23,7 +23,7 @@ def as_array(value: Any, name: str) -> Array:
         array = np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise CastError(
-            f"{name}: expected numbers, got a {type(value).__name__} that NumPy cannot read: {error}"
+            f"{name}: expected numbers, got a {type(value).__name__} unfit for NumPy: {error}"
         ) from error
     if array.dtype.kind not in NUMERIC_KINDS:
         got = f"an array of dtype {array.dtype}" if array.ndim else type(value).__name__

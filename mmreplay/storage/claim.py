@@ -27,9 +27,9 @@ def _inspect(path: str, must_create: bool, replacing: bool) -> None:
     names = sorted(set(os.listdir(path)) - _IGNORED)
     if HEADER_NAME in names and must_create:
         raise ExistsError(errno.EEXIST, f'{path} already holds a store, and mode="x" only creates')
-    if replacing and all(is_data_file(name) or name == HEADER_NAME for name in names):
-        if any(map(is_data_file, names)):
-            return  # a store, however damaged, or what a restore that was cut short left
+    others = [name for name in names if name != HEADER_NAME]
+    if replacing and others and all(map(is_data_file, others)):
+        return  # a store, however damaged, or what a restore that was cut short left
     if HEADER_NAME in names:
         headers.decode(headers.read_bytes(path), path)
     elif any(map(is_data_file, names)):

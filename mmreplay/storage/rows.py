@@ -1,4 +1,4 @@
-"""The arguments of a writing call, checked and laid out for the kernel before anything is stored."""
+"""The arguments of a writing call, checked and laid out before anything is stored."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -53,7 +53,7 @@ def count_steps(reward: Any) -> int:
     shape = as_array(reward, "reward").shape
     if not shape:
         raise ArgumentError("reward: expected one for each transition, got a single number")
-    return shape[0]
+    return int(shape[0])
 
 
 def distinct_streams(streams: Any, count: int) -> Ids:

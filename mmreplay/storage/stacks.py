@@ -93,13 +93,17 @@ def slides(stack: Stack, obs: Array, next_obs: Array) -> bool:
         return False
     step = obs.shape[stack.axis] // stack.depth
     kept = np.moveaxis(obs, stack.axis, 0)[step:].tobytes()
-    blank = kept == kept[: obs.itemsize] * (len(kept) // obs.itemsize)
-    return not blank and kept == np.moveaxis(next_obs, stack.axis, 0)[:-step].tobytes()
+    shared = kept == np.moveaxis(next_obs, stack.axis, 0)[:-step].tobytes()
+    return shared and not _is_blank(kept, obs.itemsize)
+
+
+def _is_blank(data: bytes, itemsize: int) -> bool:
+    return data[itemsize:] == data[:-itemsize]
 
 
 def detect(obs: Array, next_obs: Array) -> Stack | None:
     """The finest stack that explains a step. None if the step shows nothing."""
-    if obs.tobytes() == next_obs.tobytes() or (obs == obs.flat[0]).all():
+    if obs.tobytes() == next_obs.tobytes() or _is_blank(obs.tobytes(), obs.itemsize):
         return None
     candidates = [
         Stack(depth, axis)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mmreplay import kernel
 from mmreplay import schema as schemas
 from mmreplay.errors import DamageError
 from mmreplay.storage import header as headers

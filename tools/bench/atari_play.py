@@ -7,8 +7,26 @@ from pathlib import Path
 import numpy as np
 
 RUNS = Path(__file__).resolve().parents[2] / "runs"
-GAMES = "pong breakout qbert space_invaders ms_pacman seaquest enduro beam_rider".split()
-OTHER_GAMES = "alien amidar assault bank_heist crazy_climber gopher hero krull".split()
+GAMES = [
+    "pong",
+    "breakout",
+    "qbert",
+    "space_invaders",
+    "ms_pacman",
+    "seaquest",
+    "enduro",
+    "beam_rider",
+]
+OTHER_GAMES = [
+    "alien",
+    "amidar",
+    "assault",
+    "bank_heist",
+    "crazy_climber",
+    "gopher",
+    "hero",
+    "krull",
+]
 FRAME_BYTES = 84 * 84
 
 Step = tuple[np.ndarray, int, float, np.ndarray, bool]

@@ -1,0 +1,42 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import mmreplay
+from mmreplay import kernel
+from mmreplay.storage import policy
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def new(path):
+    """Opens stores, at `path` unless told otherwise, and closes them after the test."""
+    opened = []
+
+    def open_store(mode="a", at=path, **options):
+        opened.append(mmreplay.open(at, mode, **{"seed": 0, **options}))
+        return opened[-1]
+
+    yield open_store
+    for replay in opened:
+        replay.close()
+
+
+@pytest.fixture
+def tiny_segments(monkeypatch):
+    monkeypatch.setattr(policy, "segment_goal", lambda *_: (4, 1))
+
+
+@pytest.fixture(params=["fastest", "portable"])
+def routines(request):
+    kernel.choose_routines(request.param == "portable")
+    yield
+    kernel.choose_routines(False)

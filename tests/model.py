@@ -1,0 +1,115 @@
+"""What a store should answer, worked out from a list of tuples in the slowest obvious way."""
+
+from collections import namedtuple
+
+import numpy as np
+
+from tests.support import fingerprint, stack, tree_map
+
+Row = namedtuple("Row", "obs action reward next_obs terminated truncated stream extras first")
+
+
+class Lost(Exception):
+    """A history reaches a frame that is not held."""
+
+
+def zeros(tree):
+    return tree_map(np.zeros_like, tree)
+
+
+class Model:
+    def __init__(self, capacity):
+        self.rows, self.start, self.capacity = [], 0, capacity
+
+    def add(self, row):
+        self.rows.append(row)
+        self.resize(self.capacity)
+
+    def resize(self, capacity):
+        self.capacity = capacity
+        if capacity is not None:
+            self.start = max(self.start, len(self.rows) - capacity)
+
+    def clear(self):
+        self.start = len(self.rows)
+
+    @property
+    def ids(self):
+        return range(self.start, len(self.rows))
+
+    def neighbour(self, i, others):
+        return next((j for j in others if self.rows[j].stream == self.rows[i].stream), None)
+
+    def before(self, i):
+        """The row that row i continues, held or not."""
+        j = self.neighbour(i, range(i - 1, -1, -1))
+        if j is None or self.rows[i].first:
+            return None
+        row = self.rows[j]
+        if row.terminated or row.truncated or row.next_obs is None:
+            return None
+        return j if fingerprint(row.next_obs) == fingerprint(self.rows[i].obs) else None
+
+    def after(self, i, cross_runs=False):
+        j = self.neighbour(i, range(i + 1, len(self.rows)))
+        return j if j is not None and (cross_runs or self.before(j) == i) else None
+
+    def is_first(self, i):
+        return self.before(i) is None and self.rows[i].first is not False
+
+    def has_target(self, i):
+        return self.rows[i].next_obs is not None or self.rows[i].terminated
+
+    def next_obs(self, i):
+        row = self.rows[i]
+        return zeros(row.obs) if row.next_obs is None else row.next_obs
+
+    def past(self, i, length):
+        """Up to `length` observations that end at row i's obs; fewer at an episode's start."""
+        if length == 0:
+            return []
+        if length == 1 or self.is_first(i):
+            return [self.rows[i].obs]
+        if self.before(i) is None or self.before(i) < self.start:
+            raise Lost
+        return [*self.past(self.before(i), length - 1), self.rows[i].obs]
+
+    def has_history(self, i, history):
+        try:
+            return bool(self.past(i, history or 1))
+        except Lost:
+            return False
+
+    def window(self, i, n_step):
+        window = [i]
+        while len(window) < n_step and (j := self.after(window[-1])) and self.has_target(j):
+            window.append(j)
+        return window
+
+    def drawable(self, history=None):
+        return [i for i in self.ids if self.has_target(i) and self.has_history(i, history)]
+
+    def transition(self, i, n_step=1, gamma=0.99, history=None, padding="zero"):
+        window = self.window(i, n_step)
+        row, last = self.rows[i], self.rows[window[-1]]
+        found = {"obs": row.obs, "next_obs": self.next_obs(window[-1])}
+        if history:
+            past = self.past(i, history)
+            later = [*self.past(window[-1], history - 1), found["next_obs"]]
+            for name, frames in (("obs", past), ("next_obs", later)):
+                pad = zeros(frames[0]) if padding == "zero" else frames[0]
+                found[name] = stack([pad] * (history - len(frames)) + frames)
+            found["history_mask"] = np.arange(history) >= history - len(past)
+        total = sum(gamma**k * float(self.rows[j].reward) for k, j in enumerate(window))
+        return found | {
+            "action": row.action,
+            "reward": np.float32(total),
+            "terminated": last.terminated,
+            "truncated": last.truncated,
+            "has_next_obs": last.next_obs is not None,
+            "discount": np.float32(0 if last.terminated else gamma ** len(window)),
+            "steps": len(window),
+            "ids": i,
+            "streams": row.stream,
+            "extras": row.extras,
+        }
