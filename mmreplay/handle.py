@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import state
+from mmreplay import kernel, state
 from mmreplay.errors import ArgumentError, CastError, ClosedError, DamageError, ReadOnlyError
+from mmreplay.storage.snapshot import snapshot
+from mmreplay.storage.staging import require_vacant
 from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
 
@@ -31,7 +33,7 @@ class Handle:
         cleanup: Callable[[], None] | None = None,
     ) -> None:
         self.path = store.path
-        self.lock = threading.RLock()
+        self.lock = kernel.Mutex()
         self.rng = rng
         self.metadata = _stored_metadata(store)
         self.writer = writer
@@ -90,6 +92,17 @@ class Handle:
     def _commit(self, writer: Writer, metadata: dict[str, Any]) -> None:
         writer.commit({"generator": state.generator_to_json(self.rng), "metadata": metadata})
 
+    def snapshot(self, dest: str) -> None:
+        with self.lock:
+            if self.writer is None:
+                snapshot(Store.of(self.path) if self._inherited else self.store, dest)
+                return
+            with self.exclusive() as writer:
+                require_vacant(dest)
+                writer.seal_for_sharing()
+                self.commit(writer)
+                snapshot(writer.store, dest, writer.folder.durable)
+
     def refresh(self) -> bool:
         with self.lock:
             store = self.store
@@ -131,11 +144,12 @@ class Handle:
                 raise CastError(f"{error}. All else was committed.") from None
 
     def before_fork(self) -> None:
-        self.lock.acquire()
+        self.lock.__enter__()
         self._forks += 1
 
     def enter_child(self) -> None:
-        self.lock.release()
+        self.lock.forget_waiters()
+        self.lock.__exit__()
         self.rng = state.child_generator(self.rng, self._forks)
         self._cleanup = None
         if self.writer is not None:
@@ -173,7 +187,7 @@ def _after_fork(in_child: bool) -> None:
         if in_child:
             handle.enter_child()
         else:
-            handle.lock.release()
+            handle.lock.__exit__()
     _forking.release()
 
 

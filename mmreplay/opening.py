@@ -12,7 +12,7 @@ from mmreplay.errors import ArgumentError, CastError
 from mmreplay.handle import Handle
 from mmreplay.replay import Replay, open_reader
 from mmreplay.schema import Declared
-from mmreplay.storage import stacks
+from mmreplay.storage import snapshot, stacks
 from mmreplay.storage.claim import claim, has_store
 from mmreplay.storage.folder import explained
 from mmreplay.storage.header import CODECS, Header
@@ -30,6 +30,7 @@ class _Settings:
     stack: Any
     codec: str
     threads: int
+    commit_every: float | None
 
     def check(self, header: Header) -> None:
         if header.columns.schema is not None:
@@ -55,13 +56,15 @@ def open(
     stack: Any = "auto",
     codec: Literal["auto", "raw"] = "auto",
     commit_every: float | None = 5.0,
+    restore: str | os.PathLike[str] | None = None,
     threads: int = 4,
 ) -> Replay:
     """Opens the store in the folder `path`, or a temporary one if that is None.
 
     Mode "a" creates or resumes, "x" must create, and "r" only reads. On resume, what is left out
-    is as stored, and the stored generator goes on whatever `seed` is. Up to `threads` threads
-    decode a batch, but no more than the process has cores.
+    is as stored, and the stored generator goes on whatever `seed` is. `restore` first makes the
+    store equal to that snapshot, atomically. Up to `threads` threads decode a batch, but no more
+    than the process has cores.
     """
     one_of(mode, "mode", ("a", "x", "r"))
     settings = _Settings(
@@ -70,17 +73,23 @@ def open(
         stacks.declare(stack),
         one_of(codec, "codec", CODECS),
         whole_number(threads, "threads", 1, 64),
+        None if commit_every is None else real_number(commit_every, "commit_every", 0.0),
     )
-    if commit_every is not None:
-        commit_every = real_number(commit_every, "commit_every", 0.0)
     if mode == "r":
         if path is None:
             raise CastError('path: mode="r" needs the path of a store, got None')
+        if restore is not None:
+            raise ArgumentError('restore: mode="r" changes nothing; open the snapshot itself')
         return _checked_reader(absolute_path(path), seed, settings)
 
     rng = state.new_generator(seed)
+    source = None
+    if restore is not None:  # all that could refuse it comes before anything is dropped
+        source = Store.of(absolute_path(restore, "restore"))
+        settings.check(source.header)
+        state.generator_from_json(source.header.state.get("generator"), source.path)
     if path is not None:
-        return _open_writer(absolute_path(path), mode == "x", settings, rng, commit_every, None)
+        return _open_writer(absolute_path(path), mode == "x", settings, rng, source, None)
 
     import shutil
     import tempfile
@@ -89,7 +98,7 @@ def open(
         folder = tempfile.mkdtemp(prefix="mmreplay-")
     remove = partial(shutil.rmtree, folder, ignore_errors=True)
     try:
-        return _open_writer(folder, True, settings, rng, commit_every, remove)
+        return _open_writer(folder, True, settings, rng, source, remove)
     except BaseException:
         remove()
         raise
@@ -110,16 +119,21 @@ def _open_writer(
     must_create: bool,
     settings: _Settings,
     rng: Any,
-    commit_every: float | None,
+    source: Store | None,
     cleanup: Callable[[], None] | None,
 ) -> Replay:
-    with claim(path, must_create, durable=cleanup is None) as (folder, lock):
+    if source is not None and not os.path.lexists(path):
+        snapshot.snapshot(source, path)
+        source, must_create = None, False
+    with claim(path, must_create, source is not None, cleanup is None) as (folder, lock):
+        if source is not None and not os.path.samefile(source.path, path):
+            snapshot.restore(source, folder)
         store = Store(path, settings.threads)
         if has_store(path):
             store.refresh()
             rng = state.generator_from_json(store.header.state.get("generator"), path)
         settings.apply(store.header)
-        writer = Writer(store, folder, lock, commit_every)
+        writer = Writer(store, folder, lock, settings.commit_every)
         if not store.encoded:
             writer.commit({"generator": state.generator_to_json(rng)})
         return Replay(Handle(store, writer, rng, cleanup))

@@ -1,5 +1,6 @@
 """The Replay that users hold."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -13,7 +14,7 @@ from mmreplay.sampling import uniform, views
 from mmreplay.sampling.views import view_of
 from mmreplay.storage.rows import Steps, count_steps, distinct_streams
 from mmreplay.storage.store import Store
-from mmreplay.values import Ids, as_ids, whole_number
+from mmreplay.values import Ids, absolute_path, as_ids, whole_number
 
 Padding = Literal["zero", "repeat"]
 Fields = str | Iterable[str] | None
@@ -120,6 +121,14 @@ class Replay:
         """Makes everything so far durable, and visible to readers."""
         with self._handle.exclusive() as writer:
             self._handle.commit(writer)
+
+    def snapshot(self, dest: str | os.PathLike[str]) -> None:
+        """Commits, and makes `dest` an independent store that equals this one.
+
+        It appears whole or not at all, and nothing is overwritten. A reader copies the commit
+        that it sees. `open(path, restore=dest)` goes back to it.
+        """
+        self._handle.snapshot(absolute_path(dest, "dest"))
 
     def clear(self) -> None:
         """Drops every transition. The schema and metadata stay, and ids go on counting."""
@@ -246,9 +255,7 @@ class Replay:
 
 
 def open_reader(path: str, threads: int, seed: Any = None) -> Replay:
-    rng, store = state.new_generator(seed), Store(path, threads)
-    store.refresh()
-    return Replay(Handle(store, None, rng))
+    return Replay(Handle(Store.of(path, threads), None, state.new_generator(seed)))
 
 
 def _stream(stream: Any) -> int:

@@ -3,10 +3,10 @@
 import click
 
 from mmreplay import __version__
-from mmreplay.cli import bench, info, record
+from mmreplay.cli import bench, damage, info, record, snapshot
 from mmreplay.cli.command import Program, examples
 
-_COMMANDS = [record.record, info.info, bench.bench]
+_COMMANDS = [record.record, info.info, bench.bench, snapshot.snapshot, damage.verify, damage.repair]
 
 
 @click.group(
@@ -21,4 +21,4 @@ _COMMANDS = [record.record, info.info, bench.bench]
 )
 @click.version_option(__version__, prog_name="mmreplay", message="%(prog)s %(version)s")
 def main() -> None:
-    """Record, inspect and measure experience replay stores."""
+    """Record, inspect, measure and look after experience replay stores."""

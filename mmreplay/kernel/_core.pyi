@@ -29,6 +29,16 @@ def clock() -> float: ...
 def empty_pool() -> None:
     """Frees the memory kept for output arrays."""
 
+class Mutex:
+    """A re-entrant lock that serves threads in the order in which they came."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(
+        self, kind: object = None, error: object = None, trace: object = None, /
+    ) -> None: ...
+    def forget_waiters(self) -> None:
+        """For a forked child, in which the waiting threads do not exist."""
+
 class Files:
     paths: list[str]
     def __init__(
@@ -55,6 +65,7 @@ class Files:
     def settle(self, rows: int, sizes: list[int], tail_sums: list[int]) -> None:
         """Reads these sizes from the maps from now on, and drops what was pending."""
     def read(self, index: int, at: int, size: int) -> bytes: ...
+    def damaged_blocks(self, index: int) -> list[int]: ...
     def close(self) -> None: ...
 
 class Rule:
@@ -111,6 +122,8 @@ class Log:
         """The ids of each window, padded with -1, and then as `reach`."""
     def histories(self, refs: _Ids, length: int, repeat: bool) -> tuple[_Ids, _Ids]:
         """The refs that lead up to each ref, and how many of them are not padding."""
+    def offsets(self, ids: _Ids, steps: _Ids) -> _Ids:
+        """The id so many steps along each run, or -1."""
     def drawable(self, ids: _Ids, rule: Rule) -> _Flags: ...
     def draw(self, bit_generator: np.random.BitGenerator, count: int, rule: Rule) -> _Ids:
         """Uniform draws by rejection; fewer than `count` where drawable ids are rare."""

@@ -5,6 +5,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_INCREF
@@ -59,6 +60,7 @@ def start_writeback(int descriptor):
         mm_start_writeback(descriptor)
 
 
+include "mutex.pxi"
 include "outputs.pxi"
 include "files.pxi"
 include "log.pxi"

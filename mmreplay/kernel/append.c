@@ -178,8 +178,8 @@ bool mm_append(mm_appender *appender, const mm_row *row) {
         same &= append_screen(appender, screen, row, appender->scratch.bytes + 2 * part);
     if (tail->step && !stream->known) same = digest_of_row(log, row) == tail->digest;
 
-    const bool continues = tail->step && same && row->first != 1;
-    const uint8_t flags = row->flags | (continues ? MM_CONTINUES : row->first ? MM_FIRST : 0);
+    const bool continues = tail->step && same && row->first < 1;
+    const uint8_t flags = row->flags | (continues ? MM_CONTINUES : row->first && row->first != MM_CUT ? MM_FIRST : 0);
     const int64_t back = tail->last < 0 ? 0 : log->stop - tail->last;
     const mm_link link = {back > UINT32_MAX ? 0 : (uint32_t)back, continues ? tail->step : 0, row->stream};
     mm_put(&segment->files[MM_FLAGS_FILE].pending, &flags, 1);

@@ -31,12 +31,14 @@ typedef struct {
     bool full;               /* the format allows the newest segment no further row */
 } mm_appender;
 
+#define MM_CUT 2 /* a new run begins, mid-episode, whatever the comparison says */
+
 typedef struct {
     const uint8_t **values; /* per column and then per screen: the value, or obs */
     const uint8_t **nexts;  /* likewise next_obs, where there is one and it is known */
     uint16_t stream;
     uint8_t flags;          /* of MM_TERMINATED, MM_TRUNCATED and MM_HAS_NEXT */
-    int8_t first;           /* 1, 0, or -1 to leave it to the comparison */
+    int8_t first;           /* 1 or 0, -1 to leave it to the comparison, or MM_CUT */
 } mm_row;
 
 /* Appends a whole row, or nothing if memory runs out. Leaves log->start to the caller. */

@@ -106,6 +106,18 @@ cdef class Files:
             raise damage(self.paths[index], at)
         return PyBytes_FromStringAndSize(<const char *> data, size)
 
+    def damaged_blocks(self, size_t index):
+        cdef mm_file *file = self.file(index)
+        cdef uint64_t block, ahead = 1024
+        cdef list damaged = []
+        for block in range((file.stored + MM_BLOCK - 1) // MM_BLOCK):
+            if block % ahead == 0:
+                mm_file_advise(file, block * MM_BLOCK, 2 * ahead * MM_BLOCK)
+                PyErr_CheckSignals()
+            if not mm_file_check(file, block):
+                damaged.append(block)
+        return damaged
+
 
 cdef object damage(path, uint64_t at):
     return DamageError(

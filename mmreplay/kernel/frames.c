@@ -53,7 +53,7 @@ static uint32_t encode_frame(mm_track *track, const mm_layout *layout, bool link
     size_t patch = MM_TOO_BIG, alone = MM_TOO_BIG;
     if (in_group) patch = mm_simd->encode(frame, ring(track, layout, layout->depth - 1), lanes, 0, out, limit);
     else if (linked && track->groups < MAX_GROUPS) patch = mm_simd->encode(frame, key, lanes, 0, out, limit);
-    if (!in_group || patch > track->key_size - track->key_size / 4)
+    if (!in_group || patch > track->key_size)
         alone = mm_simd->encode(frame, NULL, lanes, layout->pitch, spare, limit);
 
     /* A key frame has grown stale once a group costs more than the average so far, its own size

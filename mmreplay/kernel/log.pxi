@@ -296,6 +296,25 @@ cdef class Log:
             )
         return histories, counts
 
+    def offsets(self, cnp.ndarray ids not None, cnp.ndarray steps not None):
+        if not cnp.PyArray_SAMESHAPE(ids, steps):
+            raise ValueError("expected one offset for each id")
+        cdef const int64_t *values = self.held(ids, True)
+        cdef const int64_t *wanted = int64s(steps)
+        cdef cnp.ndarray reached = new_like(ids, cnp.NPY_INT64)
+        cdef size_t i, n = cnp.PyArray_SIZE(ids)
+        cdef int64_t at, left
+        with nogil:
+            mm_want_rows(&self.c, values, n)
+            for i in range(n):
+                at, left = max(values[i], -1), wanted[i]
+                while at >= 0 and left:
+                    at = mm_after(&self.c, at, False) if left > 0 else mm_before(&self.c, at)
+                    left += -1 if left > 0 else 1
+                (<int64_t *> reached.data)[i] = at
+        self.finish()
+        return reached
+
     def drawable(self, cnp.ndarray ids not None, Rule rule not None):
         cdef const int64_t *values = self.held(ids, False)
         cdef cnp.ndarray verdicts = new_like(ids, cnp.NPY_BOOL)

@@ -43,6 +43,7 @@ class View:
         self.rule = kernel.Rule(self.history or 1)
 
 
+PLAIN = View(1, 0.99, None, "zero", None)
 _CONSTANT = frozenset({int, float, bool, str, tuple, type(None)})
 _recent_view = lru_cache(maxsize=64, typed=True)(View)
 

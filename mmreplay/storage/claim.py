@@ -48,7 +48,7 @@ def claim(
     with explained(f"open {path}"):
         _inspect(path, must_create, replacing)
         made = make_folders(path)
-    folder, lock, creating = Folder(path, durable), None, False
+    folder, lock, creating = Folder(path, durable, has_store(path)), None, False
     try:
         lock = Lock(path)
         creating = not has_store(path)

@@ -41,11 +41,13 @@ class FileSet(kernel.Files):
     """A segment (if it has `columns`) or a piece of a journal. Empty files are never created."""
 
     def __init__(self, folder: str, info: SetInfo, columns: Columns | None) -> None:
+        self.folder = folder
         self.name = info.name
         self.sealed = info.sealed
         self.framings = info.framings
         self.suffixes = columns.suffixes if columns else JOURNAL_SUFFIXES
         self._identity = info
+        self._inodes: dict[str, int] = {}
         screens = zip(columns.screens if columns else (), info.framings, strict=True)
         super().__init__(
             [f"{folder}/{info.name}.{suffix}" for suffix in self.suffixes],
@@ -97,8 +99,8 @@ class FileSet(kernel.Files):
             with explained(f"map {path}"):
                 try:
                     if size > stored:
-                        _require_size(path, size)
-                        _require_size(path + SUMS, _sums_size(size))
+                        self._require_size(path, size)
+                        self._require_size(path + SUMS, _sums_size(size))
                     self.map(index, size, path + SUMS, growing)
                 except FileNotFoundError as error:
                     message = f"{error.filename} is missing, and the store's header names it"
@@ -129,8 +131,11 @@ class FileSet(kernel.Files):
             if stat.st_size > size and not self.sealed:
                 folder.truncate(name, size)
 
-
-def _require_size(path: str, size: int) -> None:
-    found = os.stat(path).st_size if size else 0
-    if found < size:
-        raise DamageError(f"{path} is truncated: expected {size} bytes, found {found}")
+    def _require_size(self, path: str, size: int) -> None:
+        if not size:
+            return
+        found = os.stat(path)
+        if found.st_size < size:
+            raise DamageError(f"{path} is truncated: expected {size} bytes, found {found.st_size}")
+        if self._inodes.setdefault(path, found.st_ino) != found.st_ino:
+            raise DamageError(f"{path} has been replaced while it was open; open the store again")

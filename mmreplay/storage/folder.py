@@ -81,13 +81,13 @@ class Folder:
     pages and would report success next time: from then on, `check` raises and nothing is removed.
     """
 
-    def __init__(self, path: str, durable: bool = True) -> None:
+    def __init__(self, path: str, durable: bool = True, inherited: bool = False) -> None:
         self.path = path
         self.created: set[str] = set()
         self.failure: OSError | None = None
-        self._durable = durable
+        self.durable = durable
         self._unsynced: dict[str, int] = {}
-        self._has_new_names = False
+        self._has_new_names = inherited  # a killed writer may not have synced its last rename
 
     def check(self) -> None:
         if self.failure:
@@ -111,10 +111,10 @@ class Folder:
             while view:
                 written = os.pwrite(self._unsynced[name], view, at)
                 view, at = view[written:], at + written
-        if self._durable and len(data) >= WRITEBACK_BYTES:
+        if self.durable and len(data) >= WRITEBACK_BYTES:
             kernel.start_writeback(self._unsynced[name])
 
-    def link(self, source: str, name: str) -> bool:
+    def link(self, source: str, name: str, is_durable: bool) -> bool:
         """False where a hard link cannot be made, so that the caller copies instead."""
         self.created.add(name)
         self._has_new_names = True
@@ -122,6 +122,8 @@ class Folder:
             os.link(source, os.path.join(self.path, name))
         except OSError:
             return False
+        if not is_durable:
+            self.write(name, 0, b"")  # puts it among the files to sync
         return True
 
     def truncate(self, name: str, size: int) -> None:
@@ -131,16 +133,16 @@ class Folder:
 
     def sync(self) -> None:
         """Makes every file written so far durable, under its name."""
-        for descriptor in self._unsynced.values() if self._durable else ():
+        for descriptor in self._unsynced.values() if self.durable else ():
             kernel.start_writeback(descriptor)  # lets the file system journal them all at once
         for name in list(self._unsynced):
             self._sync_file(name)
         if self._has_new_names:
-            self.sync_names()
+            self._sync_names()
 
-    def sync_names(self) -> None:
+    def _sync_names(self) -> None:
         with self._syncing():
-            if self._durable:
+            if self.durable:
                 sync_folder(self.path)
         self._has_new_names = False
 
@@ -153,7 +155,7 @@ class Folder:
         with explained(f"replace {target}"):
             os.rename(os.path.join(self.path, temporary), target)
         self.created.discard(temporary)
-        self.sync_names()
+        self._sync_names()
 
     def remove(self, name: str) -> None:
         """Removes a file that no durable header names. If that fails, it stays in `created`."""
@@ -172,7 +174,7 @@ class Folder:
 
     def _sync_file(self, name: str) -> None:
         with self._syncing():
-            if self._durable:
+            if self.durable:
                 _sync(self._unsynced[name])
             os.close(self._unsynced.pop(name))
 

@@ -22,11 +22,13 @@ DRAFT_NAME = "index.json.tmp"
 FORMAT, VERSION = "mmreplay", 1
 CODECS = ("auto", "raw")
 MAX_HEADER_BYTES = 64 << 20
+MAX_MENDED_BYTES = 1 << 20
 STREAMS_JOURNAL, TAIL_BYTES = "streams", 16
 SET_NAME = r"[0-9]{12,19}-[0-9a-f]{16}"
 
 _PREFIX = b'{"checksum":"%08x",'
 _PREFIX_BYTES = len(_PREFIX % 0)
+_CASTAGNOLI = 0x82F63B78
 _UINT32 = 2**32 - 1
 
 
@@ -132,6 +134,24 @@ def decode(data: bytes, folder: str) -> Header:
         return _parse(document)
     except (Error, LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise DamageError(f"{path} contradicts the format: {error!r:.200}") from None
+
+
+def mend(data: bytes) -> bytes:
+    """The header with one flipped bit put right, if that is all that its checksum points to."""
+    prefix, body = data[:_PREFIX_BYTES], bytearray(data[_PREFIX_BYTES:])
+    computed = _PREFIX % kernel.crc32c(bytes(body))
+    if (int.from_bytes(prefix) ^ int.from_bytes(computed)).bit_count() <= 1:
+        return computed + body
+    stated = re.fullmatch(rb'{"checksum":"([0-9a-f]{8})",', prefix)
+    if stated and len(body) <= MAX_MENDED_BYTES:
+        # A flip changes a CRC by a value that depends only on its distance from the end.
+        syndrome, change = int(stated[1], 16) ^ kernel.crc32c(bytes(body)), 1
+        for bit in reversed(range(8 * len(body))):
+            change = change >> 1 ^ (_CASTAGNOLI if change & 1 else 0)
+            if change == syndrome:
+                body[bit // 8] ^= 1 << bit % 8
+                return prefix + body
+    return data
 
 
 def _parse(document: dict[str, Any]) -> Header:

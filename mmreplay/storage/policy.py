@@ -24,6 +24,11 @@ def should_flush(pending_bytes: int, pending_rows: int, streams: int) -> bool:
     return pending_bytes >= (1 << 20 if pending_rows >= 64 * streams else 16 << 20)
 
 
+def should_seal_for_snapshot(open_bytes: int, store_files: int) -> bool:
+    """Frequent snapshots must not make so many small segments that they cannot all be mapped."""
+    return open_bytes >= 2 << 20 and store_files < 16_384
+
+
 def probe_interval(rows_since_open: int) -> int:
     """Rows until the stacking of observations is looked at again."""
     return max(1, rows_since_open)

@@ -13,6 +13,7 @@ from mmreplay.storage.columns import Columns
 from mmreplay.values import Array, Ids, as_array, as_flags, as_ids
 
 TERMINATED, TRUNCATED, HAS_NEXT = 1, 2, 4
+CUT = 2  # in Rows.first: a new run begins mid-episode, even if it could continue
 
 
 @dataclass

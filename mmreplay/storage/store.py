@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from mmreplay import schema as schemas
 from mmreplay.errors import DamageError
 from mmreplay.storage import header as headers
@@ -21,6 +23,13 @@ class Store:
         self.encoded = b""  # the header as it is on disk
         self.log = self.columns.new_log(threads)
         self.journals: dict[str, list[FileSet]] = {}
+
+    @classmethod
+    def of(cls, path: str, threads: int = 1) -> "Store":
+        """The newest commit of the store at `path`."""
+        store = cls(path, threads)
+        store.refresh()
+        return store
 
     @property
     def columns(self) -> Columns:
@@ -76,6 +85,9 @@ class Store:
             piece.prepare(info.sizes, growing=False)
             piece.settle(0, info.sizes, info.sums)
             tails = piece.read(0, info.sizes[0] - size, size)
+            last = np.frombuffer(tails, np.int64)[::2]
+            if not -1 <= last.min() <= last.max() < header.added:
+                raise DamageError(f"{piece.paths[0]} names ids that were never added")
 
         for files, info in grown:
             files.sealed = info.sealed

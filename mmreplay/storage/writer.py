@@ -46,8 +46,7 @@ class Writer:
             self._recover()
 
     def _recover(self) -> None:
-        # The header that was read may not be durable, if its writer died before the last sync.
-        self.folder.sync_names()
+        self.folder.sync()  # the header that was read must be durable before anything is removed
         with explained(f"list {self.store.path}"):
             self.folder.created.update(filter(is_data_file, os.listdir(self.store.path)))
         self.folder.created.add(DRAFT_NAME)
@@ -210,6 +209,14 @@ class Writer:
             segment.sealed = True
         log.set_segments(log.segments, log.stop, log.stop)
         self._evict()
+
+    def seal_for_sharing(self) -> None:
+        """Seals the open file sets that a snapshot had better link than copy."""
+        n_files = len(self._named)
+        for files in self.store.file_sets():
+            if not files.sealed and policy.should_seal_for_snapshot(sum(files.sizes()), n_files):
+                self.appender.until_id = 0
+                files.sealed = True
 
     def commit(self, state: dict[str, Any]) -> None:
         try:

@@ -1,0 +1,48 @@
+# A re-entrant lock that serves threads in turn. With threading.RLock, a thread that samples in a
+# loop takes the lock again before a waiting one has woken, and starves it. The GIL guards the state.
+
+from cpython.pythread cimport (
+    WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock,
+    PyThread_get_thread_ident, PyThread_release_lock, PyThread_type_lock,
+)
+
+
+cdef struct Waiter:
+    long thread
+    PyThread_type_lock turn
+    Waiter *behind
+
+
+@cython.final
+cdef class Mutex:
+    cdef long owner, depth
+    cdef Waiter *queue
+
+    def __enter__(self):
+        cdef Waiter me = Waiter(PyThread_get_thread_ident(), NULL, NULL)
+        cdef Waiter **end = &self.queue
+        if not self.depth or self.owner == me.thread:
+            self.owner = me.thread
+            self.depth += 1
+            return
+        me.turn = PyThread_allocate_lock()
+        if not me.turn:
+            raise MemoryError
+        PyThread_acquire_lock(me.turn, WAIT_LOCK)
+        while end[0]:
+            end = &end[0].behind
+        end[0] = &me
+        with nogil:
+            PyThread_acquire_lock(me.turn, WAIT_LOCK)
+        PyThread_release_lock(me.turn)
+        PyThread_free_lock(me.turn)
+
+    def __exit__(self, kind=None, error=None, traceback=None):
+        cdef Waiter *waiter = self.queue
+        self.depth -= 1
+        if not self.depth and waiter:
+            self.owner, self.depth, self.queue = waiter.thread, 1, waiter.behind
+            PyThread_release_lock(waiter.turn)
+
+    def forget_waiters(self):
+        self.queue = NULL

@@ -1,0 +1,19 @@
+"""Progress bars for long work: on a terminal only, and loaded only when needed."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[int], object]
+
+
+@contextmanager
+def progress(total: int, label: str, unit: str) -> Iterator[Advance]:
+    """Yields a function that counts work done. The bar appears after a second."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=total, desc=label, unit=unit, unit_scale=True, delay=1, leave=False) as bar:
+        yield bar.update

@@ -1,0 +1,82 @@
+"""Opening as much of a damaged store as its checksums vouch for."""
+
+import os
+from dataclasses import dataclass
+
+from mmreplay import kernel
+from mmreplay.errors import DamageError, FormatError
+from mmreplay.storage import header as headers
+from mmreplay.storage.columns import Columns
+from mmreplay.storage.filesets import SUMS, FileSet
+from mmreplay.storage.header import HEADER_NAME, SetInfo
+from mmreplay.storage.store import Store
+
+
+@dataclass(frozen=True)
+class Fault:
+    file: str
+    problem: str
+
+
+def open_damaged(path: str) -> tuple[Store, list[Fault]]:
+    """The store, with each short file cut back to its whole blocks, and what was wrong so far.
+
+    Reads that need a lost byte raise DamageError. Only a header beyond mending raises here.
+    """
+    store, faults = Store(path, threads=4), list[Fault]()
+    try:
+        return Store.of(path, store.threads), faults
+    except (DamageError, FormatError) as error:
+        reason = error
+    data = headers.read_bytes(path)
+    mended = headers.mend(data)
+    header = headers.decode(mended, path)
+    if mended != data:
+        faults.append(Fault(HEADER_NAME, "one bit is flipped"))
+
+    def attach(info: SetInfo, columns: Columns | None) -> FileSet:
+        files = FileSet(path, info, columns)
+        found = {name: _size(f"{path}/{name}") for name, _ in files.files(info.sizes)}
+        for name, size in files.files(info.sizes):
+            if found[name] < size:
+                short = f"truncated to {found[name]} of {size} bytes"
+                faults.append(Fault(name, "missing" if found[name] < 0 else short))
+        sizes = []
+        for suffix, size in zip(files.suffixes, info.sizes, strict=True):
+            name = f"{info.name}.{suffix}"
+            length, summed = max(found.get(name, 0), 0), max(found.get(name + SUMS, 0), 0) // 4
+            whole = length >= size and summed >= size // kernel.BLOCK
+            sizes.append(size if whole else min(length // kernel.BLOCK, summed) * kernel.BLOCK)
+        files.prepare(sizes, growing=False)
+        files.settle(info.rows, sizes, info.sums)
+        return files
+
+    store.header, store.log = header, header.columns.new_log(store.threads)
+    segments = tuple(attach(info, header.columns) for info in header.segments)
+    store.log.set_segments(segments, header.start, header.added)
+    store.journals = {k: [attach(i, None) for i in infos] for k, infos in header.journals.items()}
+    if not faults and not any(block_faults(f) for f in store.file_sets() if f not in segments):
+        raise reason
+    return store, faults
+
+
+def _size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        return -1
+
+
+def block_faults(files: FileSet) -> list[Fault]:
+    """Checks every byte of a file set."""
+    faults = []
+    for index, suffix in enumerate(files.suffixes):
+        if blocks := files.damaged_blocks(index):
+            problem = (
+                f"{len(blocks)} block(s) of {kernel.BLOCK} bytes do not match their checksums, "
+                f"the first at byte {blocks[0] * kernel.BLOCK}"
+            )
+            has_sums = files.stored()[index] // kernel.BLOCK > blocks[0]
+            problem += f" (or {files.name}.{suffix}{SUMS} is damaged)" if has_sums else ""
+            faults.append(Fault(f"{files.name}.{suffix}", problem))
+    return faults

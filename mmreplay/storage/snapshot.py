@@ -1,0 +1,82 @@
+"""Copying a commit to another folder: sealed files by hard link, and the rest byte by byte."""
+
+from dataclasses import replace
+
+from mmreplay.progress import Advance, progress
+from mmreplay.storage.columns import Columns
+from mmreplay.storage.filesets import FileSet, new_name
+from mmreplay.storage.folder import Folder
+from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME, SetInfo
+from mmreplay.storage.staging import staged
+from mmreplay.storage.store import Store
+
+COPY_BYTES = 4 << 20
+
+
+def snapshot(store: Store, dest: str, is_durable: bool = True) -> None:
+    """Makes a new store at `dest` from the commit that `store` shows."""
+    with staged(dest) as (stage, _):
+        folder = Folder(stage)
+        try:
+            folder.write(HEADER_NAME, 0, _transfer(store, folder, is_durable))
+            folder.sync()
+        finally:
+            folder.close()
+
+
+def restore(source: Store, folder: Folder) -> None:
+    """Commits the commit of `source` in a locked folder. Opening it then sweeps the old files."""
+    try:
+        header = _transfer(source, folder, True)
+        folder.sync()
+    except BaseException:
+        for name in [] if folder.failure else list(folder.created):
+            folder.remove(name)
+        raise
+    folder.replace(HEADER_NAME, DRAFT_NAME, header)
+
+
+def _transfer(store: Store, folder: Folder, is_durable: bool) -> bytes:
+    """Brings over the committed files under new names, and returns the header that names them."""
+    header, sets = store.header, {files.name: files for files in store.file_sets()}
+    infos = [info for group in (header.segments, *header.journals.values()) for info in group]
+    with progress(sum(sum(info.sizes) for info in infos), "copying", "B") as advance:
+
+        def bring(info: SetInfo, columns: Columns | None) -> SetInfo:
+            source, linked = sets[info.name], replace(info, name=new_name(info.first))
+            if info.sealed and _link(source, linked, folder, is_durable):
+                advance(sum(info.sizes))
+                return linked
+            copied = replace(info, name=new_name(info.first))
+            _copy(source, FileSet(folder.path, copied, columns), info.sizes, folder, advance)
+            return copied
+
+        return replace(
+            header,
+            segments=[bring(info, header.columns) for info in header.segments],
+            journals={k: [bring(i, None) for i in pieces] for k, pieces in header.journals.items()},
+        ).encode()
+
+
+def _link(source: FileSet, target: SetInfo, folder: Folder, is_durable: bool) -> bool:
+    done: list[str] = []
+    for name, _ in source.files(target.sizes):
+        done.append(name.replace(source.name, target.name))
+        if not folder.link(f"{source.folder}/{name}", done[-1], is_durable):
+            for link in done:
+                folder.remove(link)
+            return False
+    return True
+
+
+def _copy(
+    source: FileSet, target: FileSet, sizes: list[int], folder: Folder, advance: Advance
+) -> None:
+    """Reads through the map, which checks every byte and outlives a writer's eviction."""
+    for index, size in enumerate(sizes):
+        for at in range(0, size, COPY_BYTES):
+            data = source.read(index, at, min(COPY_BYTES, size - at))
+            target.put(index, data)
+            target.flush(folder)
+            advance(len(data))
+    target.close()

@@ -1,0 +1,49 @@
+"""A quick, seeded slice of each campaign in tools/faults. The campaigns assert the rest."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import ROOT, run
+from tools.faults import flips, forgeries, io_errors, power_cuts
+
+
+def test_kills_lose_no_commit(tmp_path):
+    code = """
+        from pathlib import Path
+        from tools.faults import kills
+        print(kills.campaign(Path(sys.argv[1]), 40)["transitions"])
+    """
+    assert int(run(code, tmp_path)) > 0
+
+
+def test_power_cuts_leave_a_commit_and_every_sync_is_needed(tmp_path):
+    found = power_cuts.campaign(tmp_path.resolve(), rounds=1, random_ones=1, every=3)
+    assert found["cut points"] > 300 and found["syncs left out"] > 30
+
+
+def test_a_full_or_failing_disk_loses_nothing(tmp_path):
+    assert min(io_errors.campaign(tmp_path, every=7).values()) > 40
+
+
+def test_damage_is_never_served(tmp_path):
+    found = flips.campaign(tmp_path, 300)
+    assert found["refused at open"] > 0 and found["refused on reading"] > 0
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # forged rewards may be NaN
+def test_forged_checksums_do_no_harm(tmp_path):
+    found = forgeries.campaign(tmp_path, seconds=120, trials=300)
+    assert found["refused"] > 0 and found["opened"] > 0
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs GCC's sanitizers")
+def test_the_decoder_under_sanitizers(tmp_path):
+    sources = ["tools/faults/fuzz_codec.c", "mmreplay/kernel/avx2.c", "mmreplay/kernel/portable.c"]
+    flags = ["-std=c11", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    program = tmp_path / "fuzz"
+    subprocess.run(
+        ["gcc", *flags, "-Immreplay/kernel", *sources, "-o", program], cwd=ROOT, check=True
+    )
+    assert int(subprocess.check_output([program, "1"]).split()[0]) > 100

@@ -1,0 +1,1 @@
+"""Fault campaigns. docs/durability.md has their commands and results; the tests run a slice."""

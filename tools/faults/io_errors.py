@@ -1,0 +1,113 @@
+"""ENOSPC and EIO at every file operation in turn: python -m tools.faults.io_errors"""
+
+import errno
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mmreplay
+from tools.faults import workload
+from tools.faults.interpose import interposed
+
+
+class Injector:
+    """Fails one call, or with `lasting` all that need space. A write gets half its bytes in."""
+
+    def __init__(self, number: int, code: int, lasting: bool) -> None:
+        self.left, self.code, self.lasting = number, code, lasting
+        self.failed: list[str] = []
+        self.cleared = False
+
+    def __call__(self, name: str, real: Callable[..., Any], *args: Any) -> Any:
+        if name == "fsync":
+            real = int  # there is no power cut here, and waiting for the disk would add nothing
+        self.left -= 1
+        still_full = self.lasting and self.failed and name in ("pwrite", "mkdir", "link", "rename")
+        if self.cleared or not (self.left == -1 or still_full):
+            return real(*args)
+        self.failed.append(name)
+        if name == "pwrite":
+            real(args[0], args[1][: len(args[1]) // 2], args[2])
+        raise OSError(self.code, os.strerror(self.code))
+
+
+def _survive(root: Path, injector: Injector) -> None:
+    """Runs the workload as a careful user would: after an error, mend the disk and go on."""
+    path, replay, committed = root / "store", None, 0
+
+    def attempt(call: Callable[[], Any], restoring: bool = False) -> Any:
+        nonlocal replay
+        before = replay.added if replay is not None and not replay.closed else None
+        try:
+            return call()
+        except OSError as error:
+            assert isinstance(error, mmreplay.Error) and error.errno == injector.code, repr(error)
+            injector.cleared, must_reopen = True, "open it again" in str(error)
+        if before is None:
+            if path.exists():
+                assert workload.check_store(path) >= (0 if restoring else committed)
+            return call()
+        assert replay.added == before, "a call that raised has stored something"
+        assert workload.check_store(path) >= committed, "a commit was lost"
+        workload.check_view(replay)
+        if call is snapshot and (root / "snapshot").exists():
+            assert workload.check_store(root / "snapshot") == 45  # if it is there, it is whole
+            shutil.rmtree(root / "snapshot")
+        assert not must_reopen or {"fsync", "open"} & set(injector.failed), "a write can be retried"
+        if must_reopen:
+            replay.close()
+            replay = workload.open_writer(path)
+            while replay.added < before:
+                workload.step(replay)
+        return call()
+
+    def snapshot() -> None:
+        replay.snapshot(root / "snapshot")
+
+    def run_to(added: int) -> None:
+        while replay.added < added:
+            attempt(lambda: workload.step(replay))
+
+    replay = attempt(partial(workload.open_writer, path))
+    for added in (3, 30):
+        run_to(added)
+        attempt(lambda: replay.commit())
+        committed = added
+    run_to(45)
+    attempt(snapshot)
+    run_to(70)
+    attempt(lambda: replay.commit())
+    replay.close()
+    committed = 70
+    replay = attempt(partial(workload.open_writer, path))
+    replay.close()
+    replay = attempt(partial(workload.open_writer, path, restore=root / "snapshot"), restoring=True)
+    injector.cleared = True
+    replay.close()
+    assert workload.check_store(path) == workload.check_store(root / "snapshot") == 45
+    workload.check_resumes(path)
+
+
+def campaign(place: Path, every: int = 1) -> dict[str, int]:
+    counts = {}
+    for name, lasting in (("ENOSPC", True), ("EIO", False)):
+        for number in itertools.count(0, every):
+            injector = Injector(number, getattr(errno, name), lasting)
+            (place / "root").mkdir()
+            with workload.small_segments(), interposed(injector):
+                _survive(place / "root", injector)
+            shutil.rmtree(place / "root")
+            if not injector.failed:
+                break
+            counts[name] = counts.get(name, 0) + 1
+    return counts
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        print(campaign(Path(folder)))

@@ -1,0 +1,160 @@
+"""Power cuts at every point of a recorded workload: python -m tools.faults.power_cuts
+
+It then leaves out each sync in turn, and expects the same checks to fail every time.
+"""
+
+import argparse
+import random
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import mmreplay
+from tools.faults import workload
+from tools.faults.disk_model import Change, Recorder, after_power_cut, outcomes, write_tree
+from tools.faults.interpose import interposed
+
+
+@dataclass
+class Recording:
+    """`allowed[i]` gives, for each store, the `added` counts that it may show after i changes.
+
+    None among them means that the store may be absent.
+    """
+
+    changes: list[Change]
+    folders: set[int]
+    allowed: list[dict[str, set[int | None]]]
+
+
+class Killed(BaseException):
+    pass
+
+
+def record(root: Path, rounds: int) -> Recording:
+    recorder, allowed = Recorder(root), []
+    promised: dict[str, set[int | None]] = {}
+    kill_after_rename = False
+
+    def handler(name: str, real: Callable[..., Any], *args: Any) -> Any:
+        result = recorder(name, real, *args)
+        if kill_after_rename and name == "rename":
+            raise Killed
+        return result
+
+    def during(call: Callable[[], Any], stores: dict[str, int], returns: bool = True) -> Any:
+        """While the call runs, each store may be as before or as after; then only as after."""
+        while len(allowed) <= len(recorder.changes):
+            allowed.append(dict(promised))
+        allowed[-1] = dict(promised)
+        promised.update({name: promised.get(name, {None}) | {n} for name, n in stores.items()})
+        result = call()
+        while len(allowed) <= len(recorder.changes):
+            allowed.append(dict(promised))
+        promised.update({name: {n} for name, n in stores.items() if returns})
+        allowed[-1] = dict(promised)
+        return result
+
+    def steps(count: int) -> None:
+        for _ in range(count):
+            workload.step(replay)
+
+    def killed_commit() -> None:
+        with suppress(Killed):
+            replay.commit()
+        replay._handle.writer.close()  # as the system would
+        replay._handle.writer = None
+
+    with workload.small_segments(), interposed(handler):
+        replay = during(lambda: workload.open_writer(root / "runs/store"), {"runs/store": 0})
+        for number in range(rounds):
+            for count in (2, 29):
+                steps(count)
+                during(replay.commit, {"runs/store": replay.added})
+            steps(9)
+            snapshot, saved = f"snapshot-{number}", replay.added
+            both = {"runs/store": saved, snapshot: saved}
+            during(lambda: replay.snapshot(root / snapshot), both)  # noqa: B023
+            steps(20)
+            kill_after_rename = True
+            during(killed_commit, {"runs/store": replay.added}, returns=False)
+            kill_after_rename = False
+            replay = during(
+                lambda: workload.open_writer(root / "runs/store"), {"runs/store": saved + 20}
+            )
+            steps(4)
+            during(replay.close, {"runs/store": replay.added})
+            replay = during(
+                lambda: workload.open_writer(root / "runs/store", restore=root / snapshot),  # noqa: B023
+                {"runs/store": saved},
+            )
+        replay.close()
+    return Recording(recorder.changes, recorder.folders, allowed)
+
+
+class Checker:
+    """Opens each store of a disk image. A folder seen before is not opened again."""
+
+    def __init__(self, place: Path) -> None:
+        self.folder, self.results = place / "image", {}
+
+    def added(self, tree: Any, name: str) -> int | str | None:
+        for part in name.split("/"):
+            tree = tree.get(part, {})
+        key = name, hash(frozenset(tree.items()))
+        if key not in self.results:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            write_tree(tree, self.folder)
+            try:
+                # A store may be absent, but a snapshot may not be there in part.
+                absent = not tree if name.startswith("snapshot") else "index.json" not in tree
+                self.results[key] = None if absent else workload.check_store(self.folder)
+                with mock.patch("os.fsync"), workload.small_segments():
+                    workload.check_resumes(self.folder)
+            except (mmreplay.Error, AssertionError) as error:
+                self.results[key] = repr(error)
+        return self.results[key]
+
+
+def failures(
+    recording: Recording, checker: Checker, random_ones: int, without: int | None = None
+) -> Iterator[str]:
+    """What goes wrong over all cut points, if the sync at index `without` does nothing."""
+    rng = random.Random(0)
+    for cut in range(without or 0, len(recording.allowed)):
+        changes = [change for i, change in enumerate(recording.changes[:cut]) if i != without]
+        for survives, torn in outcomes(rng, random_ones):
+            tree = after_power_cut(changes, recording.folders, survives, rng if torn else None)
+            for name, allowed in recording.allowed[cut].items():
+                if (found := checker.added(tree, name)) not in allowed:
+                    yield f"cut {cut}: {name} gave {found}, and may give {allowed}"
+
+
+def campaign(place: Path, rounds: int, random_ones: int, every: int = 1) -> dict[str, int]:
+    (place / "root").mkdir()
+    recording, checker = record(place / "root", rounds), Checker(place)
+    problem = next(failures(recording, checker, random_ones), None)
+    assert problem is None, problem
+    images = len(checker.results)
+    syncs = [i for i, change in enumerate(recording.changes) if change.kind == "sync"][::every]
+    unnoticed = [i for i in syncs if not next(failures(recording, checker, 0, i), None)]
+    assert not unnoticed, f"leaving out the syncs at {unnoticed} went unnoticed"
+    return {
+        "cut points": len(recording.allowed),
+        "stores opened": images,
+        "syncs left out": len(syncs),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--random", type=int, default=5, help="random outcomes for each cut")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        print(campaign(Path(folder).resolve(), args.rounds, args.random))

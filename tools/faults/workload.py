@@ -1,0 +1,117 @@
+"""A writer whose every commit can be checked from the outside, by ids and metadata alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import mmreplay
+from mmreplay import maintenance
+from mmreplay.storage import policy
+
+CAPACITY, STREAMS, EPISODE, SEED = 40, 3, 7, 11
+SHAPE = (24, 30)
+
+
+@contextmanager
+def small_segments(rows: int = 12) -> Iterator[None]:
+    """Makes a short run seal, flush and evict often."""
+    with (
+        mock.patch.object(policy, "segment_goal", lambda *_: (rows, 1)),
+        mock.patch.object(policy, "should_flush", lambda size, *_: size > 5000),
+        mock.patch.object(policy, "should_seal_for_snapshot", lambda size, _: size > 6000),
+    ):
+        yield
+
+
+@lru_cache(maxsize=4096)
+def _frame(stream: int, episode: int, t: int) -> np.ndarray:
+    """Blank before the episode; then noise now and again, and otherwise a small change."""
+    if t < 0:
+        return np.zeros(SHAPE, np.uint8)
+    rng = np.random.default_rng([stream, episode, t])
+    if t % 3 == 0:
+        return rng.integers(256, size=SHAPE, dtype=np.uint8) >> 7 * (t % 2)
+    frame = _frame(stream, episode, t - 1).copy()
+    frame.flat[rng.integers(frame.size, size=9)] = t
+    return frame
+
+
+def transition(i: int) -> tuple[Any, ...]:
+    stream, (episode, t) = i % STREAMS, divmod(i // STREAMS, EPISODE)
+    frames = np.stack([_frame(stream, episode, k) for k in range(t - 2, t + 2)])
+    return frames[:3], i, np.float32(i % 1000 / 4), frames[1:], t == EPISODE - 1
+
+
+def open_writer(path: Path, **options: Any) -> mmreplay.Replay:
+    return mmreplay.open(
+        path, **{"capacity": CAPACITY, "seed": SEED, "commit_every": None} | options
+    )
+
+
+def step(replay: mmreplay.Replay) -> None:
+    """One row, one draw and one change of metadata, so that a commit must agree on all three."""
+    i = replay.added
+    replay.add(*transition(i), stream=i % STREAMS)
+    replay.sample(1, fields=())
+    replay.metadata["steps"] = i + 1
+
+
+def check_rows(replay: mmreplay.Replay, ids: Any) -> None:
+    batch = replay.get(ids)
+    columns = batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated
+    for row, i in enumerate(batch.ids.tolist()):
+        for column, expected in zip(columns, transition(i), strict=True):
+            assert np.array_equal(column[row], expected), f"transition {i} is wrong"
+    assert (batch.streams == batch.ids % STREAMS).all() and not batch.truncated.any()
+
+
+def check_view(replay: mmreplay.Replay) -> int:
+    """Asserts that a store shows one whole commit of the workload, and returns its `added`."""
+    added = replay.added
+    assert replay.metadata.get("steps", 0) == added, "the metadata is of another commit"
+    assert replay.ids == range(max(0, added - replay.capacity), added)
+    if added:
+        check_rows(replay, replay.ids)
+        runs = replay.get(replay.ids, n_step=EPISODE, fields=())
+        left = np.minimum(
+            EPISODE - runs.ids // STREAMS % EPISODE, (added - 1 - runs.ids) // STREAMS + 1
+        )
+        assert (runs.steps == left).all(), "a run is broken"
+    return added
+
+
+def check_store(path: Path) -> int:
+    """`check_view` of a reader, and a check of every byte."""
+    assert not maintenance.verify(str(path)).faults
+    with mmreplay.open(path, "r") as replay:
+        return check_view(replay)
+
+
+def check_resumes(path: Path) -> None:
+    """Asserts that a writer can go on, with the generator of the same commit and no orphans."""
+    with open_writer(path) as replay:
+        expected = np.random.Generator(np.random.PCG64(SEED).advance(replay.added))
+        step(replay)
+        if len(replay) > 1:
+            expected.bit_generator.advance(1)
+            assert (replay.sample(8).ids == replay.sample(8, rng=expected).ids).all()
+        replay.commit()
+        check_view(replay)
+        size = sum(file.stat().st_size for file in path.iterdir())
+        assert size <= replay.stats()["disk_bytes"] + 20_000, "orphans were left"
+
+
+def follow(replay: mmreplay.Replay, commits: int) -> None:
+    """Checks so many commits of a live writer, by refreshing and by opening anew."""
+    seen = 0
+    while commits:
+        if replay.refresh():
+            commits -= 1
+            added = check_view(replay)
+            assert seen <= added <= check_view(mmreplay.open(replay.path, "r"))
+            seen = added
