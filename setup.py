@@ -14,7 +14,7 @@ extension = Extension(
     depends=sorted(map(str, KERNEL.glob("*.h"))),
     include_dirs=[str(KERNEL), numpy.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-    extra_compile_args=["-std=c11", "-O3", "-g0", "-fvisibility=hidden"],
+    extra_compile_args=["-std=c11", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off"],
 )
 
 setup(ext_modules=cythonize([extension], build_dir="build/cython"))

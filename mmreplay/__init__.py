@@ -5,8 +5,12 @@ The names in `__all__` are the public interface. Modules not named in the manual
 
 from mmreplay.batch import Batch
 from mmreplay.errors import DamageError, EmptyError, Error, LockedError
+from mmreplay.mixing import Mix, mix
 from mmreplay.opening import open
 from mmreplay.replay import Replay
+from mmreplay.sampling.episodes import Episode
+from mmreplay.sampling.hindsight import Hindsight
+from mmreplay.sampling.samplers import Prioritized, Uniform
 from mmreplay.schema import Field
 from mmreplay.storage.stacks import Stack
 
@@ -16,10 +20,16 @@ __all__ = [
     "Batch",
     "DamageError",
     "EmptyError",
+    "Episode",
     "Error",
     "Field",
+    "Hindsight",
     "LockedError",
+    "Mix",
+    "Prioritized",
     "Replay",
     "Stack",
+    "Uniform",
+    "mix",
     "open",
 ]

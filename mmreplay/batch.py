@@ -28,6 +28,12 @@ class Batch:
     streams: Ids
     extras: Any
     history_mask: Any = None
+    mask: Any = None  # of sequences, with is_first
+    is_first: Any = None
+    weights: Any = None  # when prioritized, with probabilities
+    probabilities: Any = None
+    relabelled: Any = None  # with hindsight
+    source: Any = None  # from a mix
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -4,14 +4,15 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mmreplay import kernel, state
 from mmreplay.errors import ArgumentError, CastError, ClosedError, DamageError, ReadOnlyError
+from mmreplay.sampling.samplers import Sampler
+from mmreplay.sampling.selector import Selector
 from mmreplay.storage.snapshot import snapshot
 from mmreplay.storage.staging import require_vacant
 from mmreplay.storage.store import Store
@@ -30,12 +31,15 @@ class Handle:
         store: Store,
         writer: Writer | None,
         rng: "np.random.Generator",
+        sampler: Sampler | None,
         cleanup: Callable[[], None] | None = None,
     ) -> None:
         self.path = store.path
         self.lock = kernel.Mutex()
         self.rng = rng
         self.metadata = _stored_metadata(store)
+        self.selector = Selector(store, sampler)
+        self._follows_sampler = sampler is None
         self.writer = writer
         self.try_add: Callable[..., bool] = _decline
         self._store: Store | None = store
@@ -56,63 +60,74 @@ class Handle:
             raise ClosedError(f"{self.path} has been closed")
         return self._store
 
-    @contextmanager
-    def exclusive(self) -> Iterator[Writer]:
-        """The writer, unless this thread is already in the middle of a writing call."""
+    def write(self, work: Callable[[Writer], object], commit_if_due: bool = True) -> None:
+        """Runs a call that changes the store, unless this thread is in the middle of another."""
         with self.lock:
             store, writer = self.store, self.writer
             if writer is None:
                 why = "a forked child only reads" if self._inherited else 'its mode is "r"'
                 raise ReadOnlyError(f"{store.path} is read-only here: {why}")
-            if self._is_writing:
-                raise ArgumentError(
-                    f"{store.path} was written to from a signal handler, in the middle of another "
-                    "write. Set a flag in the handler, or raise SystemExit: closing commits."
-                )
+            self._require_idle()
             writer.folder.check()
             try:
                 self._is_writing, self.try_add = True, _decline
-                yield writer
+                if commit_if_due and writer.commit_is_due:
+                    self._commit(writer)
+                work(writer)
             finally:
                 self._is_writing = False
                 if not writer.folder.failure:
                     self.try_add = writer.appender.add
 
-    @contextmanager
-    def writing(self) -> Iterator[Writer]:
-        """For a call that changes the store: it commits first, if a commit is due."""
-        with self.exclusive() as writer:
-            if writer.commit_is_due:
-                self.commit(writer)
-            yield writer
+    def _require_idle(self) -> None:
+        if self._is_writing:
+            raise ArgumentError(
+                f"{self.path} was written to from a signal handler, in the middle of another "
+                "write. Set a flag in the handler, or raise SystemExit: closing commits."
+            )
 
-    def commit(self, writer: Writer) -> None:
-        self._commit(writer, state.copy_of_metadata(self.metadata))
+    def commit(self) -> None:
+        self.write(self._commit, commit_if_due=False)
 
-    def _commit(self, writer: Writer, metadata: dict[str, Any]) -> None:
-        writer.commit({"generator": state.generator_to_json(self.rng), "metadata": metadata})
+    def _commit(self, writer: Writer, metadata: dict[str, Any] | None = None) -> None:
+        metadata = state.copy_of_metadata(self.metadata if metadata is None else metadata)
+        self.selector.priorities.save(writer.store, writer.folder)
+        generator = state.generator_to_json(self.rng)
+        writer.commit({"generator": generator, **self.selector.state(), "metadata": metadata})
+
+    def set_sampler(self, sampler: Sampler) -> None:
+        with self.lock:
+            self.selector.sampler, self._follows_sampler = sampler, False
 
     def snapshot(self, dest: str) -> None:
+        def commit_and_copy(writer: Writer) -> None:
+            require_vacant(dest)
+            self.selector.priorities.save(writer.store, writer.folder)
+            writer.seal_for_sharing()
+            self._commit(writer)
+            snapshot(writer.store, dest, writer.folder.durable)
+
         with self.lock:
+            store = self.store
             if self.writer is None:
-                snapshot(Store.of(self.path) if self._inherited else self.store, dest)
-                return
-            with self.exclusive() as writer:
-                require_vacant(dest)
-                writer.seal_for_sharing()
-                self.commit(writer)
-                snapshot(writer.store, dest, writer.folder.durable)
+                snapshot(Store.of(store.path) if self._inherited else store, dest)
+            else:
+                self.write(commit_and_copy, commit_if_due=False)
 
     def refresh(self) -> bool:
         with self.lock:
             store = self.store
             if self.writer is not None:
                 return False
+            start, stop = store.log.start, store.log.stop
             if self._inherited:
                 store = Store(store.path, store.threads)
             if not store.refresh():
                 return False
             self._store, self._inherited = store, False
+            self.selector.priorities.follow(store, store.log.start < start or store.log.stop < stop)
+            if self._follows_sampler:
+                self.selector.sampler = Selector(store, None).sampler
             self.metadata = _stored_metadata(store)
             return True
 
@@ -121,27 +136,25 @@ class Handle:
             store, writer = self._store, self.writer
             if store is None:
                 return
-            if self._is_writing:
-                with self.exclusive():  # raises, and leaves the interrupted call to unwind
-                    pass
+            self._require_idle()
             try:
                 if writer is not None and self._cleanup is None and not writer.folder.failure:
-                    self._commit_last()
+                    self.write(self._commit_last, commit_if_due=False)
             finally:
                 self._store, self.writer, self.try_add = None, None, _decline
+                self.selector.priorities.unload()
                 store.close()
                 if writer is not None:
                     writer.close()
                 if self._cleanup is not None:
                     self._cleanup()
 
-    def _commit_last(self) -> None:
-        with self.exclusive() as writer:
-            try:
-                self.commit(writer)
-            except ArgumentError as error:  # unusable metadata must not cost the rows
-                self._commit(writer, _stored_metadata(writer.store))
-                raise CastError(f"{error}. All else was committed.") from None
+    def _commit_last(self, writer: Writer) -> None:
+        try:
+            self._commit(writer)
+        except ArgumentError as error:  # unusable metadata must not cost the rows
+            self._commit(writer, _stored_metadata(writer.store))
+            raise CastError(f"{error}. All else was committed.") from None
 
     def before_fork(self) -> None:
         self.lock.__enter__()
@@ -154,6 +167,7 @@ class Handle:
         self._cleanup = None
         if self.writer is not None:
             self.writer.folder.close()
+            self.selector.priorities.distrust()
             self.writer, self.try_add, self._inherited = None, _decline, True
 
     def __del__(self) -> None:

@@ -10,8 +10,11 @@ from mmreplay.batch import Batch
 from mmreplay.errors import DamageError
 from mmreplay.progress import progress
 from mmreplay.sampling import views
+from mmreplay.sampling.options import PLAIN
+from mmreplay.sampling.priorities import JOURNAL, Priorities
 from mmreplay.schema import leaves
 from mmreplay.storage.folder import Folder
+from mmreplay.storage.header import STREAMS_JOURNAL
 from mmreplay.storage.rows import CUT, Steps
 from mmreplay.storage.salvage import Fault, block_faults, open_damaged
 from mmreplay.storage.staging import staged
@@ -36,26 +39,51 @@ class Report:
 
 def verify(path: str) -> Report:
     """Checks every byte of the newest commit, and decodes every transition."""
-    store, faults = open_damaged(absolute_path(path))
+    store, faults = _open(path)
     return _survey(store, faults, lambda _: None)
 
 
 def repair(path: str, dest: str) -> Report:
     """Makes a new store of the intact transitions. Runs are broken wherever one is lost."""
-    source, faults = open_damaged(absolute_path(path))
+    source, faults = _open(path)
+    state.generator_from_json(source.header.state.get("generator"), source.path)
     with staged(absolute_path(dest, "dest")) as (stage, lock):
         store = Store(stage)
         store.header = replace(source.header, start=0, added=0, streams=0, segments=[], journals={})
         store.log = store.columns.new_log(1)
         writer = Writer(store, Folder(stage), lock, None)
+        old, new = Priorities(source), Priorities(store)
+        last_kept = np.full(kernel.MAX_STREAMS, -2)
+
+        def keep(batch: Batch) -> None:
+            _append(writer, source, batch, last_kept)
+            if source.journals.get(JOURNAL):
+                ids = np.arange(store.log.stop - len(batch), store.log.stop)
+                new.update(store, ids, old.tree(source).get(batch.ids), own=False)
+
         try:
-            last_kept = np.full(kernel.MAX_STREAMS, -2)
-            report = _survey(source, faults, lambda b: _append(writer, source, b, last_kept))
-            state.generator_from_json(source.header.state.get("generator"), source.path)
+            report = _survey(source, faults, keep)
+            new.save(store, writer.folder)
             writer.commit(source.header.state)
         finally:
             writer.folder.close()
     return report
+
+
+def _open(path: str) -> tuple[Store, list[Fault]]:
+    """A damaged journal is set aside whole, so that it costs its updates and not the rows."""
+    store, faults = open_damaged(absolute_path(path))
+    for name, pieces in list(store.journals.items()):
+        faults.extend(fault for piece in pieces for fault in block_faults(piece))
+        hit = [f.file for f in faults for piece in pieces if f.file.startswith(piece.name)]
+        if hit:
+            del store.journals[name]
+            if name != STREAMS_JOURNAL:
+                what = "priorities" if name == JOURNAL else f"write-backs to {name}"
+                faults.append(Fault(hit[0], f"the {what} are lost, and a repair goes without them"))
+    if store.journals.get(JOURNAL):
+        Priorities(store).tree(store)
+    return store, faults
 
 
 def _append(writer: Writer, source: Store, batch: Batch, last_kept: np.ndarray) -> None:
@@ -80,8 +108,6 @@ def _survey(store: Store, faults: list[Fault], keep: Callable[[Batch], None]) ->
     report = Report(log.stop - log.start, faults)
     row_bytes = sum(leaf.size for leaf in leaves(store.columns.schema or ()))
     chunk = min(max(1, CHUNK_BYTES // (2 * row_bytes + 1)), MAX_CHUNK_ROWS)
-    for pieces in store.journals.values():
-        faults.extend(fault for piece in pieces for fault in block_faults(piece))
     with progress(report.held, "checking", " transitions") as advance:
         for segment in store.segments:
             faults.extend(block_faults(segment))
@@ -96,7 +122,7 @@ def _survey(store: Store, faults: list[Fault], keep: Callable[[Batch], None]) ->
 def _readable(store: Store, ids: range, report: Report) -> Iterator[Batch]:
     """The transitions that can be read, found by halving; the others go into the report."""
     try:
-        batch = views.transitions(store, np.arange(ids.start, ids.stop), views.PLAIN)
+        batch = views.transitions(store, np.arange(ids.start, ids.stop), PLAIN)
     except DamageError as error:
         if not report.faults:  # all checksums hold, yet the bytes make no sense
             report.faults.append(Fault(store.path, str(error)))

@@ -11,6 +11,8 @@ from mmreplay import state
 from mmreplay.errors import ArgumentError, CastError
 from mmreplay.handle import Handle
 from mmreplay.replay import Replay, open_reader
+from mmreplay.sampling import samplers
+from mmreplay.sampling.samplers import Sampler
 from mmreplay.schema import Declared
 from mmreplay.storage import snapshot, stacks
 from mmreplay.storage.claim import claim, has_store
@@ -29,6 +31,7 @@ class _Settings:
     declared: Declared | None
     stack: Any
     codec: str
+    sampler: Sampler | None
     threads: int
     commit_every: float | None
 
@@ -55,6 +58,7 @@ def open(
     schema: Mapping[str, Any] | None = None,
     stack: Any = "auto",
     codec: Literal["auto", "raw"] = "auto",
+    sampler: Sampler | None = None,
     commit_every: float | None = 5.0,
     restore: str | os.PathLike[str] | None = None,
     threads: int = 4,
@@ -72,6 +76,7 @@ def open(
         None if schema is None else schemas.declare(schema),
         stacks.declare(stack),
         one_of(codec, "codec", CODECS),
+        None if sampler is None else samplers.checked(sampler),
         whole_number(threads, "threads", 1, 64),
         None if commit_every is None else real_number(commit_every, "commit_every", 0.0),
     )
@@ -105,7 +110,7 @@ def open(
 
 
 def _checked_reader(path: str, seed: Any, settings: _Settings) -> Replay:
-    replay = open_reader(path, settings.threads, seed)
+    replay = open_reader(path, settings.threads, seed, settings.sampler)
     settings.check(replay._handle.store.header)
     if settings.capacity not in (None, replay.capacity):
         raise ArgumentError(
@@ -135,5 +140,6 @@ def _open_writer(
         settings.apply(store.header)
         writer = Writer(store, folder, lock, settings.commit_every)
         if not store.encoded:
-            writer.commit({"generator": state.generator_to_json(rng)})
-        return Replay(Handle(store, writer, rng, cleanup))
+            sampler = samplers.to_json(settings.sampler or samplers.Uniform())
+            writer.commit({"generator": state.generator_to_json(rng), "sampler": sampler})
+        return Replay(Handle(store, writer, rng, settings.sampler, cleanup))

@@ -1,23 +1,36 @@
 """The Replay that users hold."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, Self, Unpack
 
 import numpy as np
 
-from mmreplay import kernel, state
+from mmreplay import kernel, state, updates
 from mmreplay.batch import Batch
-from mmreplay.errors import CastError
+from mmreplay.errors import CastError, EmptyError
 from mmreplay.handle import Handle
-from mmreplay.sampling import uniform, views
-from mmreplay.sampling.views import view_of
+from mmreplay.sampling import columns, episodes, samplers, views
+from mmreplay.sampling import priorities as priority_values
+from mmreplay.sampling.episodes import Episode
+from mmreplay.sampling.epochs import Pass
+from mmreplay.sampling.hindsight import Hindsight, Relabelling
+from mmreplay.sampling.options import MAX_LENGTH, View, ViewOptions, view_of
+from mmreplay.sampling.samplers import Sampler
 from mmreplay.storage.rows import Steps, count_steps, distinct_streams
 from mmreplay.storage.store import Store
-from mmreplay.values import Ids, absolute_path, as_ids, whole_number
-
-Padding = Literal["zero", "repeat"]
-Fields = str | Iterable[str] | None
+from mmreplay.values import (
+    MAX_ID,
+    Array,
+    Ids,
+    absolute_path,
+    as_ids,
+    broadcast_ids,
+    real_number,
+    true_or_false,
+    whole_number,
+)
 
 
 class Replay:
@@ -37,6 +50,7 @@ class Replay:
         *,
         stream: int = 0,
         extras: Mapping[str, Any] | None = None,
+        priority: float | None = None,
         first: bool | None = None,
     ) -> None:
         """Stores one transition of one stream. `next_obs=None` means that it is unknown.
@@ -46,25 +60,12 @@ class Replay:
         """
         handle = self._handle
         with handle.lock:
-            if handle.try_add(
+            if priority is not None or not handle.try_add(
                 obs, action, reward, next_obs, terminated, truncated, stream, extras, first
             ):
-                return
-            streams = np.array([_stream(stream)])
-            self._append(
-                Steps(
-                    None,
-                    obs,
-                    action,
-                    reward,
-                    next_obs,
-                    terminated,
-                    truncated,
-                    extras,
-                    streams,
-                    first,
-                )
-            )
+                fields = obs, action, reward, next_obs, terminated, truncated, extras
+                steps = Steps(None, *fields, np.array([_stream(stream)]), first)
+                handle.write(partial(updates.append, handle.selector, steps, priority))
 
     def add_batch(
         self,
@@ -78,6 +79,7 @@ class Replay:
         streams: Any = None,
         mask: Any = None,
         extras: Mapping[str, Any] | None = None,
+        priority: Any = None,
         first: Any = None,
         has_next_obs: Any = None,
     ) -> None:
@@ -87,9 +89,8 @@ class Replay:
         """
         count = count_steps(reward)
         fields = obs, action, reward, next_obs, terminated, truncated, extras
-        self._append(
-            Steps(count, *fields, distinct_streams(streams, count), first, mask, has_next_obs)
-        )
+        steps = Steps(count, *fields, distinct_streams(streams, count), first, mask, has_next_obs)
+        self._handle.write(partial(updates.append, self._handle.selector, steps, priority))
 
     def extend(
         self,
@@ -102,6 +103,7 @@ class Replay:
         *,
         stream: int = 0,
         extras: Mapping[str, Any] | None = None,
+        priority: Any = None,
         first: Any = None,
         has_next_obs: Any = None,
     ) -> None:
@@ -110,17 +112,29 @@ class Replay:
         if first is not None and not np.iterable(first):
             first = [first, *[None] * (count - 1)][:count]
         fields = obs, action, reward, next_obs, terminated, truncated, extras
-        streams = np.full(count, _stream(stream))
-        self._append(Steps(count, *fields, streams, first, None, has_next_obs))
+        steps = Steps(count, *fields, np.full(count, _stream(stream)), first, None, has_next_obs)
+        self._handle.write(partial(updates.append, self._handle.selector, steps, priority))
 
-    def _append(self, steps: Steps) -> None:
-        with self._handle.writing() as writer:
-            writer.append(*writer.lay_out(steps))
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """The last duplicate wins; evicted ids and -1 are skipped. A reader's stay its own."""
+        handle, ids = self._handle, as_ids(ids)
+        with handle.lock:
+            store, selector = handle.store, handle.selector
+            selector.prioritized("update_priorities")
+            values = priority_values.checked(priorities, ids.shape, "priorities")
+            store.log.require_known(ids)
+            if handle.writer is None:
+                selector.priorities.update(store, ids, values, own=True)
+            else:
+                handle.write(lambda _: selector.priorities.update(store, ids, values, own=False))
+
+    def update_extras(self, ids: Any, values: Mapping[str, Any]) -> None:
+        """Writes back extras that were declared mutable. Ids are as in `update_priorities`."""
+        self._handle.write(partial(updates.write_back, as_ids(ids), values))
 
     def commit(self) -> None:
         """Makes everything so far durable, and visible to readers."""
-        with self._handle.exclusive() as writer:
-            self._handle.commit(writer)
+        self._handle.commit()
 
     def snapshot(self, dest: str | os.PathLike[str]) -> None:
         """Commits, and makes `dest` an independent store that equals this one.
@@ -132,8 +146,7 @@ class Replay:
 
     def clear(self) -> None:
         """Drops every transition. The schema and metadata stay, and ids go on counting."""
-        with self._handle.writing() as writer:
-            writer.clear()
+        self._handle.write(lambda writer: writer.clear())
 
     def close(self) -> None:
         """Commits, and releases the store even if that fails. Closing twice does nothing."""
@@ -143,41 +156,161 @@ class Replay:
         """Moves a reader to the newest commit, and says whether there was one."""
         return self._handle.refresh()
 
-    def get(
-        self,
-        ids: Any,
-        *,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        history: int | None = None,
-        padding: Padding = "zero",
-        fields: Fields = None,
-    ) -> Batch:
+    def get(self, ids: Any, **view: Unpack[ViewOptions]) -> Batch:
         """These transitions. Raises KeyError if an id, or its history, is not held."""
-        view = view_of(n_step, gamma, history, padding, fields)
         with self._handle.lock:
             store = self._handle.store
-            return views.transitions(store, _ids(store, ids), view)
+            return views.transitions(store, _held(store, ids), view_of(view))
+
+    def get_sequences(
+        self, ids: Any, length: int, *, cross_runs: bool = False, **view: Unpack[ViewOptions]
+    ) -> Batch:
+        """The windows of `length` steps that begin at these ids, padded where they end early."""
+        length, cross_runs = _length(length), true_or_false(cross_runs, "cross_runs")
+        with self._handle.lock:
+            store = self._handle.store
+            return views.sequences(
+                store, _held(store, ids), view_of(view), length=length, cross_runs=cross_runs
+            )
 
     def sample(
         self,
         batch_size: int,
         *,
+        replace: bool = True,
+        beta: float = 0.4,
         rng: Any = None,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        history: int | None = None,
-        padding: Padding = "zero",
-        fields: Fields = None,
+        full_windows: bool = False,
+        hindsight: Hindsight | None = None,
+        **view: Unpack[ViewOptions],
     ) -> Batch:
-        """Random transitions, from the store's own generator or from `rng`."""
-        count = whole_number(batch_size, "batch_size", 0, 2**31)
-        view = view_of(n_step, gamma, history, padding, fields)
-        handle = self._handle
+        """Random transitions, from the store's own generator or from `rng`.
+
+        With `full_windows`, only those whose window has all `n_step` steps, or terminates.
+        """
+        checked = view_of(view)
+        rule = checked.transition_rule(full_windows)
+        return self._draw(
+            views.transitions, checked, rule, batch_size, replace, beta, rng, hindsight
+        )
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        pad: bool = False,
+        cross_runs: bool = False,
+        stride: int = 1,
+        episode_starts: bool = False,
+        replace: bool = True,
+        beta: float = 0.4,
+        rng: Any = None,
+        hindsight: Hindsight | None = None,
+        **view: Unpack[ViewOptions],
+    ) -> Batch:
+        """Random windows of consecutive steps, shaped (batch_size, length, ...).
+
+        They begin at every `stride`-th step of a run, or with `episode_starts` only where an
+        episode does. Without `pad`, only full ones are drawn. A window has its first id's priority.
+        """
+        length, cross_runs = _length(length), true_or_false(cross_runs, "cross_runs")
+        checked = view_of(view)
+        rule = checked.sequence_rule(length, pad, cross_runs, stride, episode_starts)
+        read = partial(views.sequences, length=length, cross_runs=cross_runs)
+        return self._draw(read, checked, rule, batch_size, replace, beta, rng, hindsight)
+
+    def _draw(
+        self,
+        read: Callable[[Store, Ids, View, Relabelling | None], Batch],
+        view: View,
+        rule: kernel.Rule,
+        batch_size: Any,
+        replace: Any,
+        beta: Any,
+        rng: Any,
+        hindsight: Any,
+    ) -> Batch:
+        handle, count = self._handle, whole_number(batch_size, "batch_size", 0, 2**31)
+        replace, beta = (
+            replace is True or true_or_false(replace, "replace"),
+            real_number(beta, "beta", 0.0),
+        )
         with handle.lock:
-            store = handle.store
-            rng = handle.rng if rng is None else state.as_generator(rng)
-            return views.transitions(store, uniform.draw(store.log, view.rule, count, rng), view)
+            store, rng = handle.store, handle.rng if rng is None else state.as_generator(rng)
+            before = rng.bit_generator.state
+            try:
+                ids, odds = handle.selector.draw(store, rule, count, replace, rng)
+                relabelling = None if hindsight is None else Relabelling(store, hindsight, ids, rng)
+                batch = read(store, ids, view, relabelling)
+            except Exception:
+                rng.bit_generator.state = before  # a call that fails changes nothing
+                raise
+        if odds is not None:
+            batch.weights, batch.probabilities = odds.weights(beta), odds.probabilities
+        return batch
+
+    def epochs(
+        self,
+        batch_size: int,
+        *,
+        passes: int = 1,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        rng: Any = None,
+        full_windows: bool = False,
+        **view: Unpack[ViewOptions],
+    ) -> Iterator[Batch]:
+        """Batches that hold each transition that `sample` could draw, once in each pass.
+
+        A pass covers the ids held when it begins. Priorities play no part.
+        """
+        handle, count = self._handle, whole_number(batch_size, "batch_size", 1, 2**31)
+        passes, checked = whole_number(passes, "passes", 1), view_of(view)
+        rule, rng = (
+            checked.transition_rule(full_windows),
+            None if rng is None else state.as_generator(rng),
+        )
+        shuffle = true_or_false(shuffle, "shuffle")
+        least = count if true_or_false(drop_last, "drop_last") else 1
+        if not len(self):
+            raise EmptyError("cannot make a pass: the store is empty")
+
+        def batches() -> Iterator[Batch]:
+            for _ in range(passes):
+                with handle.lock:
+                    current = Pass(handle.store.log, (rng or handle.rng) if shuffle else None)
+                while True:
+                    with handle.lock:
+                        ids = current.take(handle.store.log, rule, count)
+                        if len(ids) < least:
+                            break
+                        batch = views.transitions(handle.store, ids, checked)
+                    yield batch
+
+        return batches()
+
+    def episodes(self, *, complete: bool = False) -> list[Episode]:
+        """The runs held, oldest first; with `complete`, only those with their start and end."""
+        with self._handle.lock:
+            found = episodes.episodes(self._handle.store, self.get, self._run_ids)
+        return [episode for episode in found if episode.complete or not complete]
+
+    def _run_ids(self, first: int, length: int) -> Ids:
+        with self._handle.lock:
+            store = self._handle.store
+            return store.log.windows(_held(store, first), length, True)[0].reshape(-1)
+
+    def offset(self, ids: Any, k: Any) -> Ids:
+        """The ids `k` steps along the same runs, or -1 outside what is held of them."""
+        ids, steps = broadcast_ids(as_ids(ids), as_ids(k, "k"))
+        with self._handle.lock:
+            return self._handle.store.log.offsets(ids, steps)
+
+    def remaining(self, ids: Any) -> Ids:
+        """How many steps follow each id in its run, so far; -1 for the id -1."""
+        with self._handle.lock:
+            return self._handle.store.log.reach(as_ids(ids), MAX_ID, True)[0] - 1
 
     def column(self, name: str, ids: Any = None) -> Any:
         """One field, part of a field ("obs.camera"), extra or flag; of all ids unless given."""
@@ -185,16 +318,36 @@ class Replay:
             raise CastError(f"name: expected the name of a field, got {name!r}")
         with self._handle.lock:
             store = self._handle.store
-            return views.column(store, name, _ids(store, self.ids if ids is None else ids))
+            return columns.column(store, name, _held(store, self.ids if ids is None else ids))
+
+    def priorities(self, ids: Any = None) -> Array:
+        """The priorities as they were given, in float32; of all ids unless given."""
+        with self._handle.lock:
+            store = self._handle.store
+            ids = _held(store, self.ids if ids is None else ids)
+            return self._handle.selector.priorities.tree(store).get(ids)
+
+    @property
+    def total_mass(self) -> float:
+        """The sum of the masses of all transitions held."""
+        with self._handle.lock:
+            return self._handle.selector.masses(self._handle.store, "total_mass").total()
+
+    @property
+    def sampler(self) -> Sampler:
+        """Assign another at any time, for instance to change alpha. Priorities are kept."""
+        return self._handle.selector.sampler
+
+    @sampler.setter
+    def sampler(self, sampler: Sampler) -> None:
+        self._handle.set_sampler(samplers.checked(sampler))
 
     def stats(self) -> dict[str, Any]:
         """Counts, sizes, the schema and the stacking that was chosen, as JSON values."""
         handle = self._handle
         with handle.lock:
-            stats = handle.store.stats() | {"kernel": kernel.routines()}
-            if handle.writer is not None:
-                stats["streams"] = handle.writer.appender.n_streams
-            return stats
+            sampler = samplers.to_json(self.sampler)
+            return handle.store.stats() | {"sampler": sampler, "kernel": kernel.routines()}
 
     @property
     def ids(self) -> range:
@@ -226,8 +379,8 @@ class Replay:
 
     @metadata.setter
     def metadata(self, metadata: dict[str, Any]) -> None:
-        with self._handle.exclusive():
-            self._handle.metadata = state.copy_of_metadata(metadata)
+        copy = state.copy_of_metadata(metadata)
+        self._handle.write(lambda _: setattr(self._handle, "metadata", copy), commit_if_due=False)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -244,7 +397,7 @@ class Replay:
                 "a writer cannot be pickled or copied. Pass its path, or a reader of it: "
                 'mmreplay.open(path, "r").'
             )
-        return open_reader, (self._handle.path, self._handle.store.threads)
+        return open_reader, (self._handle.path, self._handle.store.threads, None, self.sampler)
 
     def __repr__(self) -> str:
         if self.closed:
@@ -254,15 +407,21 @@ class Replay:
         return f"<Replay {self._handle.path!r}, {role}, {len(self):,}{bound} transitions>"
 
 
-def open_reader(path: str, threads: int, seed: Any = None) -> Replay:
-    return Replay(Handle(Store.of(path, threads), None, state.new_generator(seed)))
+def open_reader(path: str, threads: int, seed: Any, sampler: Sampler | None) -> Replay:
+    return Replay(Handle(Store.of(path, threads), None, state.new_generator(seed), sampler))
 
 
 def _stream(stream: Any) -> int:
     return whole_number(stream, "stream", 0, kernel.MAX_STREAMS - 1)
 
 
-def _ids(store: Store, ids: Any) -> Ids:
+def _length(length: Any) -> int:
+    return whole_number(length, "length", 1, MAX_LENGTH)
+
+
+def _held(store: Store, ids: Any) -> Ids:
     if isinstance(ids, range) and ids:  # refuse an absurd range before it is spelled out
         store.log.require(as_ids([ids[0], ids[-1]]))
-    return as_ids(ids)
+    array = as_ids(ids)
+    store.log.require(array)
+    return array

@@ -44,12 +44,12 @@ class Leaf:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def convert(
-        self, value: Any, count: int | None = None, keep: Array | None = None, prefix: str = ""
+        self, value: Any, rows: tuple[int, ...] = (), keep: Array | None = None, prefix: str = ""
     ) -> Array:
-        """One value, or `count` of them of which only those in `keep` matter, as it is stored."""
+        """Values as they are stored, under leading axes `rows`. Only those in `keep` matter."""
         name = prefix + self.name
         array = as_array(value, name)
-        expected = self.shape if count is None else (count, *self.shape)
+        expected = rows + self.shape
         if array.shape != expected:
             raise ArgumentError(f"{name}: expected shape {expected}, got {array.shape}")
         if keep is not None and array.dtype != self.dtype:

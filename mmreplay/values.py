@@ -15,6 +15,7 @@ Ids = NDArray[np.int64]
 
 NUMERIC_KINDS = "biufc"
 MAX_ID = 2**62 - 1
+MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -79,6 +80,16 @@ def as_ids(ids: Any, name: str = "ids") -> Ids:
     return np.array(array, np.int64, order="C", ndmin=1)
 
 
+def broadcast_ids(ids: Ids, others: Ids) -> tuple[Ids, Ids]:
+    try:
+        ids, others = np.broadcast_arrays(ids, others)
+    except ValueError:
+        raise ArgumentError(
+            f"expected shapes that broadcast, got {ids.shape} and {others.shape}"
+        ) from None
+    return ids.copy(), others.copy()
+
+
 def whole_number(value: Any, name: str, low: int, high: int = MAX_ID) -> int:
     """An integer in [low, high]. A float such as 1e6 counts as one."""
     if type(value) is not int:
@@ -107,6 +118,12 @@ def real_number(value: Any, name: str, low: float, high: float = math.inf) -> fl
         bounds = f"a finite number of at least {low}" if high == math.inf else f"{low} to {high}"
         raise ArgumentError(f"{name}: expected {bounds}, got {value}")
     return float(value)
+
+
+def true_or_false(value: Any, name: str) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise CastError(f"{name}: expected True or False, got {value!r}")
+    return bool(value)
 
 
 def one_of(value: Any, name: str, choices: tuple[str, ...]) -> str:

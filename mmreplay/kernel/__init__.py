@@ -1,4 +1,4 @@
-"""The compiled kernel: frame codec, checksums, append, gather and navigation."""
+"""The compiled kernel: frame codec, checksums, append, gather, navigation and priorities."""
 
 from mmreplay.kernel._core import (
     BLOCK,
@@ -10,6 +10,8 @@ from mmreplay.kernel._core import (
     Mutex,
     Rule,
     Slot,
+    Tree,
+    as_priorities,
     choose_routines,
     clock,
     crc32c,
@@ -28,6 +30,8 @@ __all__ = [
     "Mutex",
     "Rule",
     "Slot",
+    "Tree",
+    "as_priorities",
     "choose_routines",
     "clock",
     "crc32c",

@@ -65,6 +65,7 @@ class Files:
     def settle(self, rows: int, sizes: list[int], tail_sums: list[int]) -> None:
         """Reads these sizes from the maps from now on, and drops what was pending."""
     def read(self, index: int, at: int, size: int) -> bytes: ...
+    def records(self, index: int, numbers: _Ids, width: int) -> NDArray[np.uint8]: ...
     def damaged_blocks(self, index: int) -> list[int]: ...
     def close(self) -> None: ...
 
@@ -75,6 +76,7 @@ class Rule:
         self,
         history: int = 1,
         ahead: int = 1,
+        span: int = 1,
         stride: int = 1,
         sequence: bool = False,
         cross_runs: bool = False,
@@ -95,13 +97,18 @@ class Log:
     def stop(self) -> int: ...
     @property
     def segments(self) -> tuple[Any, ...]: ...
+    @property
+    def n_streams(self) -> int: ...
     def set_segments(self, segments: tuple[Files, ...], start: int, stop: int) -> None: ...
-    def tails(self, count: int) -> bytes: ...
+    def tails(self) -> bytes: ...
     def set_tails(self, data: bytes) -> None: ...
     def end_batch(self) -> None:
         """Decides, from the disk reads of this batch, whether the next asks for its pages first."""
     def require(self, ids: _Ids) -> None: ...
-    def take(self, columns: list[int], indices: _Ids, refs: bool) -> list[_Array]: ...
+    def require_known(self, ids: _Ids) -> None:
+        """For updates, where evicted ids and -1 are normal."""
+    def take(self, columns: list[int], indices: _Ids, refs: bool = False) -> list[_Array]:
+        """With ids, `~column` stands for the next_obs of a paired column."""
     def gather(self, screen: int, obs_refs: _Ids | None, next_refs: _Ids | None) -> list[Any]: ...
     def refs(self, ids: _Ids, after: bool) -> _Ids: ...
     def endings(self, ids: _Ids) -> tuple[_Flags, _Flags, _Flags, _Ids]:
@@ -124,6 +131,8 @@ class Log:
         """The refs that lead up to each ref, and how many of them are not padding."""
     def offsets(self, ids: _Ids, steps: _Ids) -> _Ids:
         """The id so many steps along each run, or -1."""
+    def behind(self, ids: _Ids) -> _Ids:
+        """The held rows before each in its run."""
     def drawable(self, ids: _Ids, rule: Rule) -> _Flags: ...
     def draw(self, bit_generator: np.random.BitGenerator, count: int, rule: Rule) -> _Ids:
         """Uniform draws by rejection; fewer than `count` where drawable ids are rare."""
@@ -140,10 +149,8 @@ class Appender:
     until_id: int
     until_pending: int
     deadline: float
-    def __init__(self, log: Log, n_streams: int, plans: tuple[Any, ...], slots: list[Slot]) -> None:
+    def __init__(self, log: Log, plans: tuple[Any, ...], slots: list[Slot]) -> None:
         """`plans` nests the slots as obs, next_obs, action, reward and extras are nested."""
-    @property
-    def n_streams(self) -> int: ...
     @property
     def segment_size(self) -> int: ...
     @property
@@ -180,3 +187,29 @@ class Appender:
         position: int,
     ) -> int:
         """Appends `rows[position:]` until upkeep is due, and returns the position reached."""
+
+def as_priorities(wide: NDArray[np.float64]) -> NDArray[np.float32]:
+    """Flat and narrowed. The first value that cannot be a priority is raised in a ValueError."""
+
+class Tree:
+    """Raw priorities of a range of ids. Sums and ranks are built when they are first asked for."""
+
+    @property
+    def stop(self) -> int: ...
+    def configure(self, alpha: float, epsilon: float, ranked: bool) -> None: ...
+    def cover(self, start: int, stop: int, priority: float) -> None:
+        """Moves the range forwards; new ids get `priority`."""
+    def set(self, ids: _Ids, priorities: NDArray[np.float32], mark: bool) -> float:
+        """Sets those in the range, and returns their highest. `mark` notes them as changed."""
+    def get(self, ids: _Ids) -> NDArray[np.float32]: ...
+    def changed(self) -> _Ids: ...
+    def forget_changes(self) -> None: ...
+    def total(self) -> float: ...
+    def least(self) -> float:
+        """The least mass above zero."""
+    def masses(self, ids: _Ids) -> NDArray[np.float64]: ...
+    def find(self, fractions: NDArray[np.float64]) -> _Ids:
+        """The ids at these fractions of the total mass."""
+    def buckets(self) -> tuple[_Ids, _Ids]:
+        """The upper 16 bits of the priorities in use, highest first, and how many ids have each."""
+    def members(self, buckets: _Ids, places: _Ids) -> _Ids: ...

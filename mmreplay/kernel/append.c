@@ -53,7 +53,7 @@ static bool wake_stream(mm_appender *appender, uint16_t index, size_t part) {
     uint8_t *values = stream->values, *observation = appender->scratch.bytes + part;
     for (size_t column = 0; column < log->n_columns; column++) {
         if (!log->paired[column]) continue;
-        mm_take(log, &(size_t){MM_FIXED_FILES + column}, &values, 1, &ref, 1, true);
+        mm_take(log, &(mm_taking){column, true, values}, 1, &ref, 1, true);
         values += log->widths[column];
     }
     for (size_t screen = 0; screen < log->n_screens; screen++) {
@@ -80,7 +80,7 @@ bool mm_update_digests(mm_appender *appender) {
     mm_log *log = appender->log;
     size_t part;
     if (!reserve_scratch(appender, &part)) return false;
-    for (uint32_t index = 0; index < appender->n_streams; index++) {
+    for (uint32_t index = 0; index < appender->log->n_streams; index++) {
         mm_stream *stream = appender->streams + index;
         if (!stream->changed) continue;
         uint32_t digest = mm_simd->crc(0, stream->values, paired_size(log));
@@ -98,7 +98,7 @@ bool mm_update_digests(mm_appender *appender) {
 }
 
 void mm_leave_segment(mm_appender *appender, bool layouts) {
-    for (uint32_t index = 0; index < appender->n_streams; index++) {
+    for (uint32_t index = 0; index < appender->log->n_streams; index++) {
         mm_stream *stream = appender->streams + index;
         if (layouts) free_stream(appender->log, stream);
         for (size_t screen = 0; stream->tracks && screen < appender->log->n_screens; screen++)
@@ -171,7 +171,7 @@ bool mm_append(mm_appender *appender, const mm_row *row) {
     size_t part;
     if (!reserve_scratch(appender, &part) || !reserve_row(log, segment)) return false;
     if (!stream->tracks && !wake_stream(appender, row->stream, part)) return false;
-    if (row->stream >= appender->n_streams) appender->n_streams = row->stream + 1u;
+    if (row->stream >= appender->log->n_streams) appender->log->n_streams = row->stream + 1u;
 
     bool same = append_columns(log, stream, row);
     for (size_t screen = 0; screen < log->n_screens; screen++)

@@ -25,7 +25,6 @@ typedef struct {
     mm_log *log;
     mm_stream streams[MM_STREAMS];
     mm_buffer scratch;
-    uint32_t n_streams;      /* one more than the highest stream ever used */
     uint64_t pending_size;   /* bytes appended since the caller last zeroed this */
     uint64_t segment_size;   /* bytes in the newest segment */
     bool full;               /* the format allows the newest segment no further row */

@@ -1,8 +1,5 @@
 # Appending. `add` is the whole of an ordinary Replay.add; it declines whatever needs Python.
 
-from libc.float cimport FLT_MAX
-
-
 cdef double now() noexcept:
     cdef timespec time
     clock_gettime(CLOCK_MONOTONIC, &time)
@@ -126,10 +123,10 @@ cdef class Appender:
     cdef public uint64_t until_pending
     cdef public double deadline
 
-    def __cinit__(self, Log log not None, uint32_t n_streams, tuple plans, list slots):
+    def __cinit__(self, Log log not None, tuple plans, list slots):
         cdef size_t count = log.c.n_columns + log.c.n_screens
         self.log, self.slots = log, slots
-        self.c.log, self.c.n_streams = &log.c, min(n_streams, <uint32_t> MM_STREAMS)
+        self.c.log = &log.c
         self.obs_plan, self.next_plan, self.action_plan, self.reward_plan, self.extras_plan = plans
         self.row.values = <const uint8_t **> allocate(2 * count, sizeof(void *))
         self.row.nexts = self.row.values + count
@@ -139,10 +136,6 @@ cdef class Appender:
             mm_leave_segment(&self.c, True)
         mm_buffer_free(&self.c.scratch)
         free(self.row.values)
-
-    @property
-    def n_streams(self):
-        return self.c.n_streams
 
     @property
     def segment_size(self):

@@ -5,7 +5,7 @@ from libc.stdint cimport int8_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 cdef extern from "append.h" nogil:
     ctypedef bint bool
     enum:
-        MM_LANE, MM_BLOCK, MM_STREAMS, MM_MAX_DEPTH, MM_FIXED_FILES
+        MM_LANE, MM_BLOCK, MM_STREAMS, MM_MAX_DEPTH, MM_MAX_TAKINGS
         MM_TERMINATED, MM_TRUNCATED, MM_HAS_NEXT, MM_FIRST, MM_CONTINUES
     const size_t MM_TOO_BIG
 
@@ -73,6 +73,7 @@ cdef extern from "append.h" nogil:
         size_t *widths
         bool *paired
         size_t *screen_sizes
+        uint32_t n_streams
         mm_tail *tails
         int threads
         bool cold, out_of_memory
@@ -80,12 +81,18 @@ cdef extern from "append.h" nogil:
         uint64_t fault_at
 
     ctypedef struct mm_rule:
-        int64_t history, ahead, stride
+        int64_t history, ahead, span, stride
         bool sequence, cross_runs, episode_start
+
+    ctypedef struct mm_taking:
+        size_t column
+        bool next
+        uint8_t *out
 
     ctypedef struct mm_short:
         pass
 
+    void mm_index_segments(mm_log *)
     size_t mm_file_count(const mm_log *)
     uint8_t mm_flags(mm_log *, int64_t id)
     mm_link mm_link_of(mm_log *, int64_t id)
@@ -95,13 +102,12 @@ cdef extern from "append.h" nogil:
     int64_t mm_walk(mm_log *, int64_t id, int64_t length, bool sequence, bool cross_runs, int64_t *ids, int64_t *last)
     int64_t mm_history(mm_log *, int64_t ref, int64_t length, int64_t *refs)
     bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo)
-    void mm_take(mm_log *, const size_t *files, uint8_t **outs, size_t count, const int64_t *indices, size_t n, bool refs)
+    void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t n, bool refs)
     void mm_gather(mm_log *, size_t screen, const int64_t **refs, uint8_t **outs, size_t n, size_t width)
 
     ctypedef struct mm_appender:
         mm_log *log
         mm_buffer scratch
-        uint32_t n_streams
         uint64_t pending_size, segment_size
         bool full
 
@@ -123,3 +129,35 @@ cdef extern from "numpy/random/bitgen.h" nogil:
         void *state
         uint64_t (*next_uint64)(void *) noexcept nogil
         double (*next_double)(void *) noexcept nogil
+
+
+cdef extern from "tree.h" nogil:
+    enum:
+        MM_CHUNK, MM_BUCKETS
+
+    ctypedef struct mm_chunk:
+        float *leaves
+        uint64_t *changed
+        bool any_changed
+
+    ctypedef struct mm_node:
+        double sum
+
+    ctypedef struct mm_tree:
+        int64_t start, stop
+        bool ranked, stale
+        mm_chunk **chunks
+        size_t n_chunks
+        mm_node *top
+        int64_t *counts
+
+    void mm_tree_configure(mm_tree *, double alpha, double epsilon, bool ranked)
+    bool mm_tree_cover(mm_tree *, int64_t start, int64_t stop, float priority)
+    void mm_tree_set(mm_tree *, const int64_t *ids, const float *priorities, size_t n, bool mark)
+    bool mm_tree_build(mm_tree *)
+    void mm_tree_free(mm_tree *)
+    mm_chunk *mm_chunk_of(const mm_tree *, int64_t id)
+    double mm_tree_mass(const mm_tree *, float priority)
+    double mm_tree_least(const mm_tree *)
+    void mm_tree_find(const mm_tree *, const double *fractions, int64_t *ids, size_t n)
+    int64_t mm_tree_member(const mm_tree *, uint32_t bucket, int64_t place)

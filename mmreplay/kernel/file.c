@@ -58,6 +58,8 @@ bool mm_file_prepare(mm_file *file, uint64_t stored) {
 
 void mm_file_settle(mm_file *file, uint64_t stored, uint32_t tail_sum) {
     uint64_t grown = file->stored / MM_BLOCK;
+    file->n_checked -= mm_is_checked(file, grown);
+    file->trusted = 0;
     file->checked.bytes[grown / 8] &= (uint8_t)~(1u << grown % 8);
     file->stored = stored;
     file->tail_sum = tail_sum;
@@ -87,7 +89,10 @@ bool mm_file_check(mm_file *file, uint64_t block) {
     uint32_t expected = whole ? ((const uint32_t *)file->sums.bytes)[block] : file->tail_sum;
     size_t size = whole ? MM_BLOCK : file->stored % MM_BLOCK;
     if (mm_simd->crc(seed(file, block), file->data.bytes + block * MM_BLOCK, size) != expected) return false;
-    __atomic_fetch_or(file->checked.bytes + block / 8, (uint8_t)(1u << block % 8), __ATOMIC_RELAXED);
+    const uint8_t bit = (uint8_t)(1u << block % 8);
+    if (!(__atomic_fetch_or(file->checked.bytes + block / 8, bit, __ATOMIC_RELAXED) & bit) &&
+        __atomic_add_fetch(&file->n_checked, 1, __ATOMIC_RELAXED) * MM_BLOCK >= file->stored)
+        __atomic_store_n(&file->trusted, file->stored, __ATOMIC_RELAXED);
     return true;
 }
 
@@ -112,7 +117,7 @@ void mm_file_close(mm_file *file) {
     unmap(&file->sums);
     mm_buffer_free(&file->checked);
     mm_buffer_free(&file->pending);
-    file->stored = 0;
+    file->stored = file->trusted = file->n_checked = 0;
 }
 
 #ifndef RUSAGE_THREAD

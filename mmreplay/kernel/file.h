@@ -17,9 +17,11 @@ typedef struct {
 } mm_map;
 
 typedef struct {
+    uint64_t trusted;  /* `stored` once all blocks are checked, and 0 until then */
     mm_map data;
     uint64_t stored;   /* bytes on disk; no value straddles this point */
     mm_buffer checked; /* one bit per block that has passed its checksum */
+    uint64_t n_checked;
     mm_buffer pending;
     mm_map sums;       /* one checksum per whole block */
     uint32_t tail_sum; /* the checksum of the last, partial block */
@@ -58,6 +60,7 @@ static inline bool mm_is_checked(const mm_file *file, uint64_t block) {
 static inline const uint8_t *mm_file_read(mm_file *file, uint64_t at, uint64_t size) {
     static const uint8_t nothing[MM_LANE];
     if (!size) return nothing;
+    if (at + size <= __atomic_load_n(&file->trusted, __ATOMIC_RELAXED)) return file->data.bytes + at;
     if (at + size > file->stored) {
         bool pending = at >= file->stored && at + size <= mm_file_size(file);
         return pending ? file->pending.bytes + (at - file->stored) : NULL;

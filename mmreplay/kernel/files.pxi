@@ -106,6 +106,19 @@ cdef class Files:
             raise damage(self.paths[index], at)
         return PyBytes_FromStringAndSize(<const char *> data, size)
 
+    def records(self, size_t index, cnp.ndarray numbers not None, size_t width):
+        cdef mm_file *file = self.file(index)
+        cdef const int64_t *wanted = int64s(numbers)
+        cdef cnp.ndarray records = new_values(numbers, (width,), np.dtype(np.uint8), width)
+        cdef const uint8_t *data
+        cdef Py_ssize_t i
+        for i in range(cnp.PyArray_SIZE(numbers)):
+            data = mm_file_read(file, wanted[i] * width, width) if wanted[i] >= 0 else NULL
+            if not data:
+                raise damage(self.paths[index], wanted[i] * width)
+            memcpy(records.data + i * width, data, width)
+        return records
+
     def damaged_blocks(self, size_t index):
         cdef mm_file *file = self.file(index)
         cdef uint64_t block, ahead = 1024

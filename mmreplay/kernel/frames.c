@@ -137,7 +137,7 @@ static bool regroup_screen(mm_appender *appender, mm_segment *segment, size_t sc
 
     /* A counting sort. It is stable, so a frame still comes after those that it refers to. */
     struct { uint32_t frames, bytes; } *starts;
-    const size_t starts_size = (appender->n_streams + 1) * sizeof *starts;
+    const size_t starts_size = (appender->log->n_streams + 1) * sizeof *starts;
     if (!mm_reserve(&appender->scratch, starts_size + 4 * count + table->pending.size + heap->pending.size))
         return false;
     starts = memset(appender->scratch.bytes, 0, starts_size);
@@ -149,7 +149,7 @@ static bool regroup_screen(mm_appender *appender, mm_segment *segment, size_t sc
         starts[owners[i] + 1].frames++;
         starts[owners[i] + 1].bytes += entries[i].end - (i ? entries[i - 1].end : offset);
     }
-    for (uint32_t stream = 1; stream <= appender->n_streams; stream++) {
+    for (uint32_t stream = 1; stream <= appender->log->n_streams; stream++) {
         starts[stream].frames += starts[stream - 1].frames;
         starts[stream].bytes += starts[stream - 1].bytes;
     }
@@ -169,7 +169,7 @@ static bool regroup_screen(mm_appender *appender, mm_segment *segment, size_t sc
     uint32_t *windows = (uint32_t *)files[MM_WINDOW_FILE].pending.bytes;
     for (size_t row = 0; row < files[MM_WINDOW_FILE].pending.size / sizeof *windows; row++)
         windows[row] = renumber(windows[row] >> 8, first, numbers) << 8 | (windows[row] & 255);
-    for (uint32_t stream = 0, i = 0; stream < appender->n_streams; stream++) {
+    for (uint32_t stream = 0, i = 0; stream < appender->log->n_streams; stream++) {
         while (i < starts[stream].frames) owners[i++] = (uint16_t)stream;
         mm_track *tracks = appender->streams[stream].tracks;
         if (!tracks || tracks[screen].segment != segment) continue;

@@ -26,13 +26,13 @@ void mm_want_rows(mm_log *log, const int64_t *ids, size_t n) {
         mm_segment *segment = mm_locate(log, ids[i]);
         uint64_t row = (uint64_t)(ids[i] - segment->first);
         mm_want(log, segment->files + MM_FLAGS_FILE, row, 1);
-        mm_want(log, segment->files + MM_LINK_FILE, row * sizeof(mm_link), sizeof(mm_link));
+        if (log->n_streams > 1) mm_want(log, segment->files + MM_LINK_FILE, row * sizeof(mm_link), sizeof(mm_link));
     }
 }
 
 int64_t mm_before(mm_log *log, int64_t id) {
     if (!(mm_flags(log, id) & MM_CONTINUES)) return -1;
-    int64_t back = mm_link_of(log, id).back;
+    int64_t back = log->n_streams == 1 ? 1 : mm_link_of(log, id).back;
     return back && id - back >= log->start ? id - back : -1;
 }
 
@@ -56,15 +56,20 @@ static int64_t search(mm_log *log, int64_t id, uint16_t stream) {
     return -1;
 }
 
-int64_t mm_after(mm_log *log, int64_t id, bool cross_runs) {
-    if (!cross_runs && (mm_flags(log, id) & (MM_TERMINATED | MM_TRUNCATED | MM_HAS_NEXT)) != MM_HAS_NEXT)
-        return -1;
+static int64_t next_of_stream(mm_log *log, int64_t id) {
+    if (log->n_streams == 1) return id + 1 < log->stop ? id + 1 : -1;
     mm_link link = mm_link_of(log, id);
     if (log->tails[link.stream].last == id) return -1;
     /* Environments that step together come round at a fixed distance. */
     int64_t next = id + link.back;
-    if (!link.back || next >= log->stop || mm_link_of(log, next).back != link.back)
-        next = search(log, id + 1, link.stream);
+    bool found = link.back && next < log->stop && mm_link_of(log, next).back == link.back;
+    return found ? next : search(log, id + 1, link.stream);
+}
+
+int64_t mm_after(mm_log *log, int64_t id, bool cross_runs) {
+    if (!cross_runs && (mm_flags(log, id) & (MM_TERMINATED | MM_TRUNCATED | MM_HAS_NEXT)) != MM_HAS_NEXT)
+        return -1;
+    int64_t next = next_of_stream(log, id);
     return next >= 0 && (cross_runs || mm_flags(log, next) & MM_CONTINUES) ? next : -1;
 }
 
@@ -73,6 +78,8 @@ static bool has_target(uint8_t flags) { return flags & (MM_HAS_NEXT | MM_TERMINA
 int64_t mm_walk(mm_log *log, int64_t id, int64_t length, bool sequence, bool cross_runs, int64_t *ids,
                 int64_t *last) {
     int64_t count = 0;
+    *last = -1;
+    if (id < 0) return 0;
     do {
         if (ids) ids[count] = id;
         *last = id;
@@ -98,18 +105,29 @@ int64_t mm_history(mm_log *log, int64_t ref, int64_t length, int64_t *refs) {
     return real;
 }
 
+static bool is_long_enough(mm_log *log, int64_t id, const mm_rule *rule, mm_short *memo) {
+    if (memo) memo += mm_link_of(log, id).stream;
+    if (memo && memo->from <= id && id < memo->to) return false;
+    int64_t last;
+    if (mm_walk(log, id, rule->ahead, rule->sequence, rule->cross_runs, NULL, &last) == rule->ahead) return true;
+    if (!rule->sequence && mm_flags(log, last) & MM_TERMINATED) return true;
+    if (memo) *memo = (mm_short){id, last + 1};
+    return false;
+}
+
+/* Whether a window enters a run that began mid-episode, and so has no history. */
+static bool meets_a_cut(mm_log *log, int64_t id, int64_t span) {
+    while (--span && (id = mm_after(log, id, true)) >= 0)
+        if (!(mm_flags(log, id) & (MM_FIRST | MM_CONTINUES))) return true;
+    return false;
+}
+
 bool mm_drawable(mm_log *log, int64_t id, const mm_rule *rule, mm_short *memo) {
     uint8_t flags = mm_flags(log, id);
     if (!rule->sequence && !has_target(flags)) return false;
     if (rule->episode_start && !(flags & MM_FIRST)) return false;
     if (rule->stride > 1 && mm_link_of(log, id).step % rule->stride) return false;
     if (rule->history > 1 && mm_history(log, 2 * id, rule->history, NULL) < 0) return false;
-    if (rule->ahead <= 1) return true;
-
-    if (memo) memo += mm_link_of(log, id).stream;
-    if (memo && memo->from <= id && id < memo->to) return false;
-    int64_t last;
-    if (mm_walk(log, id, rule->ahead, rule->sequence, rule->cross_runs, NULL, &last) == rule->ahead) return true;
-    if (memo) *memo = (mm_short){id, last + 1};
-    return false;
+    if (rule->ahead > 1 && !is_long_enough(log, id, rule, memo)) return false;
+    return rule->history <= 1 || !rule->cross_runs || !meets_a_cut(log, id, rule->span);
 }

@@ -12,6 +12,7 @@
 
 #define MM_STREAMS 4096
 #define MM_MAX_DEPTH 64
+#define MM_SLICES 1024
 
 enum { MM_TERMINATED = 1, MM_TRUNCATED = 2, MM_HAS_NEXT = 4, MM_FIRST = 8, MM_CONTINUES = 16 };
 enum { MM_FLAGS_FILE, MM_LINK_FILE, MM_FIXED_FILES }; /* then the columns, then three per screen */
@@ -55,10 +56,13 @@ typedef struct {
     int64_t start, stop; /* the ids held; the segments cover them without a gap */
     size_t n_segments, n_columns, n_screens;
     mm_segment **segments;
-    int64_t *firsts;
+    int64_t *firsts;      /* per segment, and one more as a sentinel */
+    int slice_bits;       /* ids fall into equal slices, and each knows the segment of its first */
+    uint32_t slices[MM_SLICES];
     size_t *widths;       /* per column: bytes of one value */
     bool *paired;         /* per column: a row holds obs and then next_obs */
     size_t *screen_sizes; /* per screen: bytes of one observation */
+    uint32_t n_streams;   /* one more than the highest stream ever used */
     mm_tail tails[MM_STREAMS];
     int threads;          /* the most that may decode one batch */
     bool cold;            /* pages are likely on disk only */
@@ -77,10 +81,24 @@ static inline mm_file *mm_screen_files(const mm_log *log, const mm_segment *segm
     return segment->files + MM_FIXED_FILES + log->n_columns + MM_SCREEN_FILES * screen;
 }
 
+/* Must follow every change to the list of segments. */
+static inline void mm_index_segments(mm_log *log) {
+    const size_t n = log->n_segments;
+    log->firsts[n] = INT64_MAX;
+    for (log->slice_bits = 0; n && (log->firsts[n - 1] - log->firsts[0]) >> log->slice_bits >= MM_SLICES - 1;)
+        log->slice_bits++;
+    for (size_t slice = 0, index = 0; n && slice < MM_SLICES; slice++) {
+        while (index + 1 < n && (uint64_t)(log->firsts[index + 1] - log->firsts[0]) <= (uint64_t)slice << log->slice_bits)
+            index++;
+        log->slices[slice] = (uint32_t)index;
+    }
+}
+
 static inline mm_segment *mm_locate(const mm_log *log, int64_t id) {
-    size_t low = 0;
-    for (size_t n = log->n_segments; n > 1; n -= n / 2) low += log->firsts[low + n / 2] <= id ? n / 2 : 0;
-    return log->segments[low];
+    const uint64_t slice = (uint64_t)(id - log->firsts[0]) >> log->slice_bits;
+    size_t index = log->slices[slice < MM_SLICES ? slice : MM_SLICES - 1];
+    while (log->firsts[index + 1] <= id) index++;
+    return log->segments[index];
 }
 
 static inline bool mm_fail(mm_log *log, const mm_file *file, uint64_t at) {
@@ -120,7 +138,8 @@ static inline void mm_fence(void) {
 
 typedef struct {
     int64_t history; /* rows whose observations must be known, this one included */
-    int64_t ahead;   /* rows that the window must have, this one included */
+    int64_t ahead;   /* rows that the window must have, unless it is n-step and terminates */
+    int64_t span;    /* rows that the window has at most */
     int64_t stride;  /* the step in the run must be a multiple of this */
     bool sequence;   /* a window of rows as they are, rather than an n-step transition */
     bool cross_runs;
@@ -133,10 +152,11 @@ typedef struct {
 
 uint8_t mm_flags(mm_log *, int64_t id);
 mm_link mm_link_of(mm_log *, int64_t id);
+/* Asks for the flags of rows, and for their links where streams interleave. */
 void mm_want_rows(mm_log *, const int64_t *ids, size_t n);
 int64_t mm_before(mm_log *, int64_t id);
 int64_t mm_after(mm_log *, int64_t id, bool cross_runs);
-/* Walks a window of at most `length` rows, and returns how many it has. `ids` may be NULL. */
+/* Walks a window of at most `length` rows, and returns how many it has: none from -1. `ids` may be NULL. */
 int64_t mm_walk(mm_log *, int64_t id, int64_t length, bool sequence, bool cross_runs, int64_t *ids,
                 int64_t *last);
 /* Writes the `length` refs that end at `ref`, oldest first, with -1 before the episode's start.
@@ -147,9 +167,16 @@ bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo);
 
 /* take.c and gather.c. Each pass first asks for all that it needs, so that the waits overlap. */
 
-/* Copies one value per id, from each of `count` files. With `refs`, indices are refs. */
-void mm_take(mm_log *, const size_t *files, uint8_t *const *outs, size_t count, const int64_t *indices,
-             size_t n, bool refs);
+#define MM_MAX_TAKINGS 512
+
+typedef struct {
+    size_t column;
+    bool next; /* next_obs, of a paired column */
+    uint8_t *out;
+} mm_taking;
+
+/* Copies one value per index for each taking. Indices are ids; or refs, for paired columns only. */
+void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t n, bool refs);
 /* Decodes n * width observations of one screen for each of two lists of refs; either may be NULL.
  * Row i of both lists is in time order along one stream, so that shared frames are decoded once. */
 void mm_gather(mm_log *, size_t screen, const int64_t *const refs[2], uint8_t *const outs[2], size_t n,

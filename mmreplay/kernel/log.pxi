@@ -8,9 +8,9 @@ cdef enum:
 cdef class Rule:
     cdef mm_rule c
 
-    def __cinit__(self, int64_t history=1, int64_t ahead=1, int64_t stride=1, bint sequence=False,
-                  bint cross_runs=False, bint episode_start=False):
-        self.c = mm_rule(history, ahead, stride, sequence, cross_runs, episode_start)
+    def __cinit__(self, int64_t history=1, int64_t ahead=1, int64_t span=1, int64_t stride=1,
+                  bint sequence=False, bint cross_runs=False, bint episode_start=False):
+        self.c = mm_rule(history, ahead, span, stride, sequence, cross_runs, episode_start)
 
 
 cdef bitgen_t *bit_source(bit_generator) except NULL:
@@ -64,6 +64,10 @@ cdef class Log:
     def stop(self):
         return self.c.stop
 
+    @property
+    def n_streams(self):
+        return self.c.n_streams
+
     def set_segments(self, tuple segments not None, int64_t start, int64_t stop):
         cdef Files segment
         cdef size_t index
@@ -87,16 +91,18 @@ cdef class Log:
         free(self.c.firsts)
         self.c.segments, self.c.firsts, self.c.n_segments = pointers, firsts, len(segments)
         self.c.start, self.c.stop = start, stop
+        mm_index_segments(&self.c)
         self.segments = segments
 
-    def tails(self, size_t count):
-        return PyBytes_FromStringAndSize(<char *> self.c.tails, min(count, <size_t> MM_STREAMS) * sizeof(mm_tail))
+    def tails(self):
+        return PyBytes_FromStringAndSize(<char *> self.c.tails, self.c.n_streams * sizeof(mm_tail))
 
     def set_tails(self, bytes data):
         cdef size_t index
         for index in range(<size_t> MM_STREAMS):
             self.c.tails[index] = mm_tail(-1, 0, 0)
-        memcpy(self.c.tails, <char *> data, min(<size_t> len(data), MM_STREAMS * sizeof(mm_tail)))
+        self.c.n_streams = min(len(data) // sizeof(mm_tail), <size_t> MM_STREAMS)
+        memcpy(self.c.tails, <char *> data, self.c.n_streams * sizeof(mm_tail))
 
     def end_batch(self):
         self.cold_batches = COLD_BATCHES if mm_thread_read_disk() else max(self.cold_batches - 1, 0)
@@ -119,11 +125,11 @@ cdef class Log:
 
     cdef int64_t *held(self, cnp.ndarray indices, bint padded, int shift=0) except? NULL:
         cdef int64_t *values = int64s(indices)
-        cdef int64_t value
+        cdef int64_t value, start = self.c.start, stop = self.c.stop
         cdef Py_ssize_t i
         for i in range(cnp.PyArray_SIZE(indices)):
             value = values[i] >> shift
-            if not self.c.start <= value < self.c.stop and not (padded and value < 0):
+            if <uint64_t> value - start >= <uint64_t> (stop - start) and not (padded and value == -1):
                 holds = f"ids {self.c.start} to {self.c.stop - 1}" if self.c.start < self.c.stop else "nothing"
                 raise NotHeldError(f"id {value} is not held: the store holds {holds}")
         return values
@@ -131,26 +137,32 @@ cdef class Log:
     def require(self, cnp.ndarray ids not None):
         self.held(ids, False)
 
-    def take(self, list columns, cnp.ndarray indices not None, bint refs):
+    def require_known(self, cnp.ndarray ids not None):
+        cdef const int64_t *values = int64s(ids)
+        cdef Py_ssize_t i
+        for i in range(cnp.PyArray_SIZE(ids)):
+            if not -1 <= values[i] < self.c.stop:
+                raise NotHeldError(f"id {values[i]} has never been held: the store has had {self.c.stop}")
+
+    def take(self, list columns not None, cnp.ndarray indices not None, bint refs=False):
         cdef const int64_t *values = self.held(indices, True, refs)
+        cdef mm_taking takings[MM_MAX_TAKINGS]
         cdef size_t column, i, count = len(columns), n = cnp.PyArray_SIZE(indices)
-        cdef size_t *files = <size_t *> allocate(2 * count, sizeof(size_t))
-        cdef uint8_t **outs = <uint8_t **> (files + count)
+        cdef Py_ssize_t code
         cdef cnp.ndarray array
         cdef list arrays = []
-        try:
-            for i in range(count):
-                column = columns[i]
-                if column >= self.c.n_columns or self.c.paired[column] != refs:
-                    raise IndexError(column)
-                shape, dtype, _ = <tuple> self.columns[column]
-                array = new_values(indices, shape, dtype, self.c.widths[column])
-                files[i], outs[i] = MM_FIXED_FILES + column, <uint8_t *> array.data
-                arrays.append(array)
+        for i in range(count):
+            code = columns[i]
+            column = ~code if code < 0 else code
+            if i >= MM_MAX_TAKINGS or column >= self.c.n_columns or (refs or code < 0) and not self.c.paired[column]:
+                raise IndexError(code)
+            shape, dtype, _ = <tuple> self.columns[column]
+            array = new_values(indices, shape, dtype, self.c.widths[column])
+            takings[i] = mm_taking(column, code < 0, <uint8_t *> array.data)
+            arrays.append(array)
+        if count:
             with nogil:
-                mm_take(&self.c, files, outs, count, values, n, refs)
-        finally:
-            free(files)
+                mm_take(&self.c, takings, count, values, n, refs)
         self.finish()
         return arrays
 
@@ -192,14 +204,19 @@ cdef class Log:
         cdef cnp.ndarray has_next = new_like(ids, cnp.NPY_BOOL), streams = new_like(ids, cnp.NPY_INT64)
         cdef size_t i, n = cnp.PyArray_SIZE(ids)
         cdef uint8_t flags
+        cdef int64_t stream
         with nogil:
-            mm_want_rows(&self.c, values, n)
+            if self.c.cold or self.c.n_streams != 1:
+                mm_want_rows(&self.c, values, n)
             for i in range(n):
-                flags = mm_flags(&self.c, values[i]) if values[i] >= 0 else 0
+                flags, stream = 0, -1
+                if values[i] >= 0:
+                    flags = mm_flags(&self.c, values[i])
+                    stream = 0 if self.c.n_streams == 1 else mm_link_of(&self.c, values[i]).stream
                 terminated.data[i] = flags & MM_TERMINATED != 0
                 truncated.data[i] = flags & MM_TRUNCATED != 0
                 has_next.data[i] = flags & MM_HAS_NEXT != 0
-                (<int64_t *> streams.data)[i] = mm_link_of(&self.c, values[i]).stream if values[i] >= 0 else -1
+                (<int64_t *> streams.data)[i] = stream
         self.finish()
         return terminated, truncated, has_next, streams
 
@@ -220,6 +237,8 @@ cdef class Log:
             elif counts[i] != count:
                 count = counts[i]
                 power = pow(gamma, count)
+            if not count:
+                power = 0
             if wide:
                 (<double *> discounts.data)[i] = 0 if terminated.data[i] else power
             else:
@@ -239,7 +258,7 @@ cdef class Log:
         return first, steps
 
     def reach(self, cnp.ndarray ids not None, int64_t length, bint sequence, bint cross_runs=False):
-        cdef const int64_t *values = self.held(ids, False)
+        cdef const int64_t *values = self.held(ids, True)
         cdef cnp.ndarray counts = new_like(ids, cnp.NPY_INT64), last = new_like(ids, cnp.NPY_INT64)
         cdef size_t i, n = cnp.PyArray_SIZE(ids)
         with nogil:
@@ -254,7 +273,7 @@ cdef class Log:
     def windows(self, cnp.ndarray ids not None, int64_t length, bint sequence, bint cross_runs=False):
         if length < 1:
             raise ValueError(length)
-        cdef const int64_t *values = self.held(ids, False)
+        cdef const int64_t *values = self.held(ids, True)
         cdef cnp.ndarray counts = new_like(ids, cnp.NPY_INT64), last = new_like(ids, cnp.NPY_INT64)
         cdef cnp.ndarray windows = new_id_rows(ids, length)
         cdef size_t i, n = cnp.PyArray_SIZE(ids)
@@ -314,6 +333,20 @@ cdef class Log:
                 (<int64_t *> reached.data)[i] = at
         self.finish()
         return reached
+
+    def behind(self, cnp.ndarray ids not None):
+        cdef const int64_t *values = self.held(ids, False)
+        cdef cnp.ndarray counts = new_like(ids, cnp.NPY_INT64)
+        cdef size_t i, n = cnp.PyArray_SIZE(ids)
+        cdef int64_t at, count
+        with nogil:
+            for i in range(n):
+                at, count = mm_before(&self.c, values[i]), 0
+                while at >= 0:
+                    at, count = mm_before(&self.c, at), count + 1
+                (<int64_t *> counts.data)[i] = count
+        self.finish()
+        return counts
 
     def drawable(self, cnp.ndarray ids not None, Rule rule not None):
         cdef const int64_t *values = self.held(ids, False)

@@ -1,14 +1,16 @@
 """Reading the leaves that `fields` names, and nesting them as they were added."""
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from mmreplay.errors import ArgumentError, NotHeldError
+from mmreplay.errors import ArgumentError, EmptyError, NotHeldError
 from mmreplay.schema import Leaf, leaves
 from mmreplay.storage.columns import Columns
+from mmreplay.storage.overlay import overlay_of
 from mmreplay.storage.store import Store
 from mmreplay.values import Ids
 
@@ -80,6 +82,8 @@ class Selection:
             [columns.index[leaf.name] for leaf in group]
             for group in (values, now, later, wanted["reward"])
         )
+        self._later = [~column for column in self._later]
+        self._mutable = [(place, leaf) for place, leaf in enumerate(values) if leaf.mutable]
         self.wide_rewards = columns.plain[columns.index["reward"]].dtype == np.float64
 
         # `read` lists the values, the plain obs, the plain next_obs, then both of each screen.
@@ -96,15 +100,34 @@ class Selection:
             for group in ("obs", "action", "next_obs", "extras")
         ]
 
-    def read(self, store: Store, ids: Ids, refs: Ids, next_refs: Ids) -> tuple[Any, Any, Any, Any]:
-        """obs, action, next_obs and extras."""
+    def read(
+        self, store: Store, ids: Ids, last: Ids, histories: tuple[Ids, Ids] | None = None
+    ) -> tuple[Any, Any, Any, Any]:
+        """obs, action, next_obs and extras. next_obs is of `last`; `histories` overrides both."""
         log = store.log
-        arrays = log.take(self._values, ids, False) if self._values else []
-        if self._now:
-            arrays += log.take(self._now, refs, True)
-        if self._later:
-            arrays += log.take(self._later, next_refs, True)
-        for screen, now, later in self._screens:
-            arrays += log.gather(screen, refs if now else None, next_refs if later else None)
+        if histories is None and last is ids:
+            arrays = log.take(self._values + self._now + self._later, ids)
+        elif histories is None:
+            arrays = log.take(self._values + self._now, ids) + log.take(self._later, last)
+        else:
+            arrays = log.take(self._values, ids) + log.take(self._now, histories[0], True)
+            arrays += log.take(self._later, histories[1], True)
+        for place, leaf in self._mutable:
+            overlay_of(store, leaf).apply(store, ids, arrays[place])
+        if self._screens:
+            refs, next_refs = histories or (log.refs(ids, False), log.refs(last, True))
+            for screen, now, later in self._screens:
+                arrays += log.gather(screen, refs if now else None, next_refs if later else None)
         obs, action, next_obs, extras = self._nesters
         return obs(arrays), action(arrays), next_obs(arrays), extras(arrays)
+
+
+@lru_cache(maxsize=64)
+def _selection(columns: Columns, fields: tuple[str, ...]) -> Selection:
+    return Selection(columns, fields)
+
+
+def select(store: Store, fields: tuple[str, ...]) -> Selection:
+    if store.columns.schema is None:
+        raise EmptyError(f"{store.path} is empty: no transition has ever been added")
+    return _selection(store.columns, fields)

@@ -1,139 +1,106 @@
 """Views: the ways in which stored rows are put together into a Batch."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel
 from mmreplay.batch import Batch
-from mmreplay.errors import EmptyError
-from mmreplay.sampling.selection import Selection, field_names, full_name
-from mmreplay.schema import Leaf
-from mmreplay.storage.columns import Columns
+from mmreplay.errors import ArgumentError
+from mmreplay.sampling.hindsight import Relabelling
+from mmreplay.sampling.options import View
+from mmreplay.sampling.selection import select
 from mmreplay.storage.store import Store
-from mmreplay.values import Array, Ids, one_of, real_number, whole_number
+from mmreplay.values import Array, Ids, as_array
 
-MAX_HISTORY = 4096
 SHORT_WINDOW = 16  # up to this, walking a window twice costs more than padding it
 
 
-@lru_cache(maxsize=64)
-def _selection(columns: Columns, fields: tuple[str, ...]) -> Selection:
-    return Selection(columns, fields)
-
-
-def select(store: Store, fields: tuple[str, ...]) -> Selection:
-    if store.columns.schema is None:
-        raise EmptyError(f"{store.path} is empty: no transition has ever been added")
-    return _selection(store.columns, fields)
-
-
-class View:
-    """The checked options of one reading call."""
-
-    __slots__ = ("fields", "gamma", "history", "n_step", "repeat", "rule")
-
-    def __init__(self, n_step: Any, gamma: Any, history: Any, padding: Any, fields: Any) -> None:
-        self.n_step = whole_number(n_step, "n_step", 1)
-        self.gamma = real_number(gamma, "gamma", 0.0, 1.0)
-        self.history = None if history is None else whole_number(history, "history", 1, MAX_HISTORY)
-        self.repeat = one_of(padding, "padding", ("zero", "repeat")) == "repeat"
-        self.fields = field_names(fields)
-        self.rule = kernel.Rule(self.history or 1)
-
-
-PLAIN = View(1, 0.99, None, "zero", None)
-_CONSTANT = frozenset({int, float, bool, str, tuple, type(None)})
-_recent_view = lru_cache(maxsize=64, typed=True)(View)
-
-
-def view_of(*options: Any) -> View:
-    """A View; the same one as before if the options are values that cannot change."""
-    try:
-        if _CONSTANT.issuperset(map(type, options)):
-            return _recent_view(*options)
-    except TypeError:  # a tuple cannot be hashed, or View is about to say what is wrong
-        pass
-    return View(*options)
-
-
-def transitions(store: Store, ids: Ids, view: View) -> Batch:
-    log = store.log
-    log.require(ids)
-    selection = select(store, view.fields)
+def transitions(
+    store: Store, ids: Ids, view: View, relabelling: Relabelling | None = None, mask: Any = None
+) -> Batch:
+    """The n-step transitions of `ids`. Those where `mask` is false are -1, and read as zeros."""
+    log, selection = store.log, select(store, view.fields)
     if view.n_step == 1:
-        window, counts, last = ids, None, ids
+        window, counts, last = ids, None if mask is None else mask.astype(np.int64), ids
     else:
         length = view.n_step
         if length > SHORT_WINDOW:
             length = int(log.reach(ids, length, False)[0].max(initial=1))
         window, counts, last = log.windows(ids, length, False)
     terminated, truncated, has_next_obs, streams = log.endings(last)
+    discount, steps = log.discounts(terminated, counts, view.gamma, selection.wide_rewards)
+    if relabelling:
+        relabelling.spare_unknown(ids, has_next_obs)
 
     reward = None
     if selection.reward_column:
-        reward = log.take(selection.reward_column, window, False)[0]
+        reward = log.take(selection.reward_column, window)[0]
+        if relabelling:
+            reward = relabelling.rewards(window, reward)
+        if view.reward_transform:
+            reward = _transformed(reward, window >= 0, view.reward_transform)
         if view.n_step > 1:
             reward = _returns(reward, ids.ndim, view.gamma)
-    discount, steps = log.discounts(terminated, counts, view.gamma, selection.wide_rewards)
 
-    refs, next_refs, mask = observation_refs(log, ids, last, view)
-    obs, action, next_obs, extras = selection.read(store, ids, refs, next_refs)
+    histories, history_mask = None, None
+    if view.history is not None:
+        refs, real = log.histories(log.refs(ids, False), view.history, view.repeat)
+        histories = refs, log.histories(log.refs(last, True), view.history, view.repeat)[0]
+        history_mask = np.arange(view.history, 0, -1) <= real[..., None]
+    obs, action, next_obs, extras = selection.read(store, ids, last, histories)
     log.end_batch()
-    return Batch(
+    batch = Batch(
         obs, action, reward, next_obs, terminated, truncated, has_next_obs,
-        discount, steps, ids, streams, extras, mask,
+        discount, steps, ids, streams, extras, history_mask, mask,
     )  # fmt: skip
+    if relabelling:
+        for observed, places in zip((obs, next_obs), histories or (ids, last), strict=True):
+            relabelling.set_goals(observed, places >= 0)
+        batch.relabelled = relabelling.chosen
+    return batch
 
 
-def observation_refs(
-    log: kernel.Log, ids: Ids, last: Ids, view: View
-) -> tuple[Ids, Ids, Array | None]:
-    """The refs of obs and of next_obs, and the history mask."""
-    refs, next_refs = log.refs(ids, False), log.refs(last, True)
-    if view.history is None:
-        return refs, next_refs, None
-    refs, real = log.histories(refs, view.history, view.repeat)
-    mask = np.arange(view.history, 0, -1) <= real[..., None]
-    return refs, log.histories(next_refs, view.history, view.repeat)[0], mask
+def sequences(
+    store: Store,
+    firsts: Ids,
+    view: View,
+    relabelling: Relabelling | None = None,
+    *,
+    length: int,
+    cross_runs: bool,
+) -> Batch:
+    """Windows of `length` steps along their streams, padded at the end."""
+    ids = store.log.windows(firsts, length, True, cross_runs)[0]
+    batch = transitions(store, ids, view, relabelling, ids >= 0)
+    batch.is_first, steps = store.log.beginnings(ids)
+    # No state may be carried into another run, even if that run began mid-episode.
+    batch.is_first[..., 1:] |= (batch.mask & (steps == 0))[..., 1:]
+    return batch
+
+
+def _transformed(rewards: Array, real: Array, transform: Callable[[Array], Any]) -> Array:
+    """The function sees the rewards of real steps only, so padding stays zero."""
+    given = rewards[real]
+    changed = as_array(transform(given), "reward_transform")
+    if changed.shape != given.shape:
+        raise ArgumentError(f"reward_transform: expected shape {given.shape}, got {changed.shape}")
+    result = np.zeros(rewards.shape, np.promote_types(rewards.dtype, np.float32))
+    result[real] = changed
+    return result
+
+
+@lru_cache(maxsize=16)
+def _powers(gamma: float, count: int) -> Array:
+    return gamma ** np.arange(count, dtype=np.float64)
 
 
 def _returns(rewards: Array, axis: int, gamma: float) -> Array:
     """The discounted sums along the window axis, worked out in double precision."""
-    weights = gamma ** np.arange(rewards.shape[axis], dtype=np.float64)
+    powers = _powers(gamma, rewards.shape[axis])
     if axis < rewards.ndim - 1:
         rewards = np.moveaxis(rewards, axis, -1)
-    return np.asarray(rewards @ weights, np.promote_types(rewards.dtype, np.float32), order="C")
-
-
-_ENDINGS = ("terminated", "truncated", "has_next_obs", "streams")
-
-
-def column(store: Store, name: str, ids: Ids) -> Any:
-    """One field, one part of a field, or one of the flags."""
-    log = store.log
-    log.require(ids)
-    if name in _ENDINGS:
-        return log.endings(ids)[_ENDINGS.index(name)]
-    if name in ("is_first", "ids"):
-        return ids if name == "ids" else log.beginnings(ids)[0]
-    select(store, ())
-    path = full_name(name, store.columns)
-    selection, group = select(store, (path,)), path.partition(".")[0]
-    if group == "reward":
-        return log.take(selection.reward_column, ids, False)[0]
-    parts = selection.read(store, ids, log.refs(ids, False), log.refs(ids, True))
-    assert store.columns.schema is not None
-    value = parts[("obs", "action", "next_obs", "extras").index(group)]
-    return _descend(store.columns.schema[group.removeprefix("next_")], value, group, path)
-
-
-def _descend(tree: Any, value: Any, at: str, path: str) -> Any:
-    """The part of `value` at `path`. Keys may contain dots, so the tree leads the way."""
-    if at == path or isinstance(tree, Leaf):
-        return value
-    for key in tree if isinstance(tree, dict) else range(len(tree)):
-        if f"{path}.".startswith(f"{at}.{key}."):
-            return _descend(tree[key], value[key], f"{at}.{key}", path)
-    return value
+    # Not a matrix product: a library may add in an order that depends on the size of the batch.
+    sums = np.einsum("...k,k", rewards, powers)
+    return np.asarray(sums, np.promote_types(rewards.dtype, np.float32), order="C")

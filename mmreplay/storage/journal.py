@@ -10,6 +10,8 @@ from mmreplay.storage.store import Store
 PIECE_BYTES = 64 << 20
 FLUSH_BYTES = 4 << 20
 
+Mark = tuple[str, int]  # a point in a journal: the name of its first piece, and its size then
+
 
 class Journal:
     """A handle on one journal of a store. Its pieces are file sets; all but the last are sealed."""
@@ -39,9 +41,8 @@ class Journal:
         pieces: list[FileSet] = []
         for data in records:
             pieces = self._extended(pieces, data)
-            if folder and pieces[-1].sizes()[0] - pieces[-1].stored()[0] >= FLUSH_BYTES:
-                for piece in pieces:
-                    piece.flush(folder)
+            if folder:
+                _flush_if_due(pieces, folder)
         self._store.journals[self._name] = pieces
 
     def _extended(self, pieces: list[FileSet], data: bytes) -> list[FileSet]:
@@ -60,3 +61,20 @@ class Journal:
                 return piece.read(0, at, size)
             at -= length
         raise DamageError(f"the {self._name} journal of {self._store.path} ends inside a record")
+
+    def unread(self, mark: Mark | None) -> int | None:
+        """Where the bytes after `mark` begin; None if the journal has started again since."""
+        first, size = mark or ("", 0)
+        return size if mark and (not size or first == self.mark()[0]) else None
+
+    def mark(self) -> Mark:
+        return self.pieces[0].name if self.pieces else "", self.size
+
+    def flush_if_due(self, folder: Folder) -> None:
+        _flush_if_due(self.pieces, folder)
+
+
+def _flush_if_due(pieces: list[FileSet], folder: Folder) -> None:
+    if sum(piece.sizes()[0] - piece.stored()[0] for piece in pieces) >= FLUSH_BYTES:
+        for piece in pieces:
+            piece.flush(folder)

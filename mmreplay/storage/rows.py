@@ -80,6 +80,7 @@ def distinct_streams(streams: Any, count: int) -> Ids:
 def lay_out(steps: Steps, columns: Columns) -> Rows:
     assert columns.schema is not None
     count, n = steps.count, len(steps.streams)
+    leading = () if count is None else (count,)
     keep = None if steps.mask is None else as_flags(steps.mask, count, "mask")
     known = (
         None if steps.has_next_obs is None else as_flags(steps.has_next_obs, count, "has_next_obs")
@@ -91,11 +92,11 @@ def lay_out(steps: Steps, columns: Columns) -> Rows:
     nexts = values.copy()
     for field, value in steps.fields().items():
         for leaf, part in match(columns.schema[field], value, field):
-            values[columns.index[leaf.name]] = leaf.convert(part, count, keep)
+            values[columns.index[leaf.name]] = leaf.convert(part, leading, keep)
     if steps.next_obs is not None:
         needed = keep if known is None else known if keep is None else known & keep
         for leaf, part in match(columns.schema["obs"], steps.next_obs, "next_obs"):
-            nexts[columns.index[leaf.name]] = leaf.convert(part, count, needed, "next_")
+            nexts[columns.index[leaf.name]] = leaf.convert(part, leading, needed, "next_")
     if count is None:
         values, nexts = ([a if a is None else a[None] for a in side] for side in (values, nexts))
 

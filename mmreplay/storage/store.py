@@ -23,6 +23,7 @@ class Store:
         self.encoded = b""  # the header as it is on disk
         self.log = self.columns.new_log(threads)
         self.journals: dict[str, list[FileSet]] = {}
+        self.overlays: dict[str, Any] = {}  # see overlay.py
 
     @classmethod
     def of(cls, path: str, threads: int = 1) -> "Store":
@@ -96,6 +97,8 @@ class Store:
         log.set_segments(segments, header.start, header.added)
         log.set_tails(tails)
         self.header, self.log, self.journals = header, log, journals
+        if not same_columns:
+            self.overlays = {}
 
     def close(self) -> None:
         for files in self.file_sets():
@@ -121,7 +124,7 @@ class Store:
             "transitions": held,
             "added": self.log.stop,
             "capacity": self.header.capacity,
-            "streams": self.header.streams,
+            "streams": self.log.n_streams,
             "segments": len(self.segments),
             "disk_bytes": disk,
             "bytes_per_transition": disk / held if held else None,

@@ -70,9 +70,7 @@ class Writer:
         obs, action, reward, extras = (schemas.build(trees[f], slot) for f in schemas.FIELDS)
         next_obs = schemas.build(trees["obs"], partial(slot, prefix="next_"))
         self._framer = Framer(store) if columns.schema else None
-        appender = kernel.Appender(
-            store.log, store.header.streams, (obs, next_obs, action, reward, extras), slots
-        )
+        appender = kernel.Appender(store.log, (obs, next_obs, action, reward, extras), slots)
         appender.capacity = store.header.capacity or MAX_ID
         appender.deadline = self._deadline
         if store.segments:
@@ -128,7 +126,7 @@ class Writer:
             self.appender.until_id = 0
 
     def _goal(self, segment: FileSet) -> tuple[int, int]:
-        log, streams = self.store.log, self.appender.n_streams
+        log, streams = self.store.log, self.store.log.n_streams
         capacity = self.store.header.capacity
         return policy.segment_goal(capacity, log.stop - log.start, streams, segment.rows)
 
@@ -171,7 +169,7 @@ class Writer:
 
     def _flush_if_due(self) -> None:
         pending_rows = self.store.log.stop - self._flushed_at
-        if policy.should_flush(self.appender.pending_size, pending_rows, self.appender.n_streams):
+        if policy.should_flush(self.appender.pending_size, pending_rows, self.store.log.n_streams):
             self.flush()
 
     def flush(self) -> None:
@@ -238,7 +236,7 @@ class Writer:
             store.header,
             start=log.start,
             added=log.stop,
-            streams=self.appender.n_streams,
+            streams=self.store.log.n_streams,
             segments=[segment.info() for segment in store.segments if segment.rows],
             journals={name: [p.info() for p in pieces] for name, pieces in store.journals.items()},
             state=state,
@@ -259,7 +257,7 @@ class Writer:
     def _record_tails(self) -> None:
         """Only the last table counts. Its file serves several commits, so readers can find it."""
         self.appender.update_digests()
-        table = self.store.log.tails(self.appender.n_streams)
+        table = self.store.log.tails()
         journal = Journal(self.store, STREAMS_JOURNAL)
         if journal.size >= max(kernel.BLOCK // 2, 16 * len(table)) or not journal.is_open:
             journal.replace([table])

@@ -1,5 +1,6 @@
 """mmreplay and its peers behind one interface, each used in the way that it documents."""
 
+import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import mmreplay
 from tools.bench.measure import folder_bytes
 
 Array = np.ndarray
+logging.getLogger("torchrl").setLevel(logging.WARNING)
 
 
 class Buffer:
@@ -95,6 +97,10 @@ class Cpprb(Buffer):
     def size(self) -> int:
         row = self.buffer.sample(1)
         return self.buffer.get_buffer_size() * sum(value.nbytes for value in row.values())
+
+
+class CpprbPrioritized(Cpprb):
+    kind = cpprb.PrioritizedReplayBuffer
 
 
 class TorchRL(Buffer):

@@ -1,0 +1,142 @@
+# The priorities of the ids held.
+
+def as_priorities(cnp.ndarray wide not None):
+    if cnp.PyArray_TYPE(wide) != cnp.NPY_FLOAT64 or not cnp.PyArray_ISCARRAY_RO(wide):
+        raise TypeError("the kernel needs a C-contiguous float64 array")
+    cdef cnp.npy_intp i, n = cnp.PyArray_SIZE(wide)
+    cdef cnp.ndarray narrow = cnp.PyArray_EMPTY(1, &n, cnp.NPY_FLOAT32, 0)
+    cdef double value
+    for i in range(n):
+        value = (<double *> wide.data)[i]
+        if not 0 <= value <= FLT_MAX:
+            raise ValueError(value)
+        (<float *> narrow.data)[i] = <float> value
+    return narrow
+
+
+@cython.final
+cdef class Tree:
+    cdef mm_tree c
+
+    def __cinit__(self):
+        self.c.stale = True
+        self.configure(1, 0, False)
+        self.cover(0, 0, 0)
+
+    def __dealloc__(self):
+        mm_tree_free(&self.c)
+
+    @property
+    def stop(self):
+        return self.c.stop
+
+    def configure(self, double alpha, double epsilon, bint ranked):
+        if not (0 <= alpha <= 6 and 0 <= epsilon <= FLT_MAX):
+            raise ValueError("masses could overflow")
+        mm_tree_configure(&self.c, alpha, epsilon, ranked)
+
+    def cover(self, int64_t start, int64_t stop, float priority):
+        if not (self.c.start <= start <= stop and self.c.stop <= stop and 0 <= priority <= FLT_MAX):
+            raise ValueError("the range can only move forwards")
+        if not mm_tree_cover(&self.c, start, stop, priority):
+            raise MemoryError
+
+    def set(self, cnp.ndarray ids not None, const float[::1] priorities, bint mark):
+        cdef const int64_t *values = int64s(ids)
+        cdef Py_ssize_t i, n = priorities.shape[0]
+        cdef float highest = 0
+        if cnp.PyArray_SIZE(ids) != n:
+            raise ValueError("expected one priority for each id")
+        for i in range(n):
+            if not 0 <= priorities[i] <= FLT_MAX:
+                raise ValueError(f"impossible priority {priorities[i]}")
+            if self.c.start <= values[i] < self.c.stop:
+                highest = max(highest, priorities[i])
+        if n:
+            with nogil:
+                mm_tree_set(&self.c, values, &priorities[0], n, mark)
+        return highest
+
+    cdef float leaf(self, int64_t id) except -1:
+        if not self.c.start <= id < self.c.stop:
+            raise IndexError(id)
+        return mm_chunk_of(&self.c, id).leaves[id % MM_CHUNK]
+
+    def get(self, cnp.ndarray ids not None):
+        cdef const int64_t *values = int64s(ids)
+        cdef cnp.ndarray priorities = new_like(ids, cnp.NPY_FLOAT32)
+        cdef Py_ssize_t i
+        for i in range(cnp.PyArray_SIZE(ids)):
+            (<float *> priorities.data)[i] = self.leaf(values[i])
+        return priorities
+
+    def changed(self):
+        cdef list parts = [np.empty(0, np.int64)]
+        cdef size_t index
+        for index in range(self.c.n_chunks):
+            if self.c.chunks[index].any_changed:
+                marks = PyBytes_FromStringAndSize(<char *> self.c.chunks[index].changed, MM_CHUNK // 8)
+                slots = np.unpackbits(np.frombuffer(marks, np.uint8), bitorder="little").view(np.bool_).nonzero()[0]
+                parts.append(slots + (self.c.start // MM_CHUNK + <int64_t> index) * MM_CHUNK)
+        return np.concatenate(parts)
+
+    def forget_changes(self):
+        cdef size_t index
+        for index in range(self.c.n_chunks):
+            if self.c.chunks[index].any_changed:
+                memset(self.c.chunks[index].changed, 0, MM_CHUNK // 8)
+                self.c.chunks[index].any_changed = False
+
+    cdef int build(self, bint ranked) except -1:
+        cdef bint sound = True
+        if ranked != self.c.ranked:
+            raise ValueError("the tree is configured for the other kind of draw")
+        if self.c.stale:
+            with nogil:
+                sound = mm_tree_build(&self.c)
+        if not sound:
+            raise MemoryError
+        return 0
+
+    def total(self):
+        self.build(False)
+        return self.c.top[1].sum
+
+    def least(self):
+        return mm_tree_least(&self.c) if self.total() else 0.0
+
+    def masses(self, cnp.ndarray ids not None):
+        cdef const int64_t *values = int64s(ids)
+        cdef cnp.ndarray masses = new_like(ids, cnp.NPY_FLOAT64)
+        cdef Py_ssize_t i
+        for i in range(cnp.PyArray_SIZE(ids)):
+            (<double *> masses.data)[i] = mm_tree_mass(&self.c, self.leaf(values[i]))
+        return masses
+
+    def find(self, const double[::1] fractions):
+        cdef cnp.ndarray ids = new_ids(fractions.shape[0])
+        if not self.total():
+            raise ValueError("there is no mass")
+        if fractions.shape[0]:
+            with nogil:
+                mm_tree_find(&self.c, &fractions[0], <int64_t *> ids.data, fractions.shape[0])
+        return ids
+
+    def buckets(self):
+        self.build(True)
+        cdef cnp.ndarray buckets = new_ids(MM_BUCKETS), counts = new_ids(MM_BUCKETS)
+        cdef Py_ssize_t bucket, n = 0
+        for bucket in range(MM_BUCKETS - 1, -1, -1):
+            if self.c.counts[bucket]:
+                (<int64_t *> buckets.data)[n], (<int64_t *> counts.data)[n] = bucket, self.c.counts[bucket]
+                n += 1
+        return buckets[:n], counts[:n]
+
+    def members(self, const int64_t[::1] buckets, const int64_t[::1] places):
+        self.build(True)
+        cdef Py_ssize_t i, n = min(buckets.shape[0], places.shape[0])
+        cdef cnp.ndarray ids = new_ids(n)
+        with nogil:
+            for i in range(n):
+                (<int64_t *> ids.data)[i] = mm_tree_member(&self.c, buckets[i], places[i])
+        return ids

@@ -1,0 +1,63 @@
+"""Passes over a store, in a random order that takes no memory to hold."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mmreplay import kernel
+from mmreplay.values import Ids
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+BLOCK_ROWS = 1 << 16
+FEISTEL_ROUNDS = 6
+
+
+def shuffled(count: int, rng: "Generator") -> Iterator[Ids]:
+    """0 to count - 1 in a random order, in blocks. A Feistel network permutes large counts."""
+    if count <= BLOCK_ROWS:
+        return iter([rng.permutation(count)])
+    return _feistel(count, rng.integers(2**64, size=FEISTEL_ROUNDS, dtype=np.uint64))
+
+
+def _feistel(count: int, keys: np.ndarray) -> Iterator[Ids]:
+    bits = np.uint64(((count - 1).bit_length() + 1) // 2)
+    mask, size = np.uint64((1 << int(bits)) - 1), 1 << 2 * int(bits)
+    for start in range(0, size, BLOCK_ROWS):
+        numbers = np.arange(start, min(start + BLOCK_ROWS, size), dtype=np.uint64)
+        left, right = numbers >> bits, numbers & mask
+        for key in keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ mixed >> np.uint64(64) - bits
+        numbers = (left << bits | right).astype(np.int64)
+        yield numbers[numbers < count]
+
+
+class Pass:
+    """One pass over the ids held when it begins. Those evicted before their turn are skipped."""
+
+    def __init__(self, log: kernel.Log, rng: "Generator | None") -> None:
+        self._first, count = log.start, log.stop - log.start
+        in_order = (
+            np.arange(at, min(at + BLOCK_ROWS, count)) for at in range(0, count, BLOCK_ROWS)
+        )
+        self._blocks = in_order if rng is None else shuffled(count, rng)
+        self._waiting = np.empty(0, np.int64)
+
+    def take(self, log: kernel.Log, rule: kernel.Rule, count: int) -> Ids:
+        """The next `count` ids that can be drawn; fewer at the end."""
+        parts = [self._waiting[:0]]
+        while count:
+            if not len(self._waiting):
+                block = next(self._blocks, None)
+                if block is None:
+                    break
+                self._waiting = block + self._first
+            ids, self._waiting = self._waiting[:count], self._waiting[count:]
+            ids = ids[(log.start <= ids) & (ids < log.stop)]
+            parts.append(ids[log.drawable(ids, rule)])
+            count -= len(parts[-1])
+        return np.concatenate(parts)

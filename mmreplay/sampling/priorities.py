@@ -1,0 +1,142 @@
+"""The priorities of a store: in the kernel's tree once they are used, and in a journal on disk."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmreplay import kernel
+from mmreplay.errors import ArgumentError, DamageError
+from mmreplay.storage.folder import Folder
+from mmreplay.storage.journal import Journal, Mark
+from mmreplay.storage.store import Store
+from mmreplay.values import MAX_FLOAT32, MAX_ID, Ids, as_array, cast, real_number
+
+JOURNAL = "priorities"
+RECORD_ROWS = 1 << 18
+SLACK_BYTES = 16 << 10
+_HEAD = struct.Struct("<qq")  # the first id of a stretch, or -1 before a list of ids; the count
+
+
+def checked(priorities: Any, shape: tuple[int, ...], name: str) -> NDArray[np.float32]:
+    """A flat array for ids of `shape`. One number stands for all, and (B, 1) for (B,)."""
+    array = as_array(priorities, name)
+    if array.shape != shape:
+        if array.ndim and array.shape != (*shape, 1):
+            raise ArgumentError(f"{name}: expected shape {shape}, got {array.shape}")
+        array = array if array.ndim else np.full(shape, array)
+    if array.dtype.kind == "c":
+        array = cast(array, np.dtype(np.float64), name)
+    try:
+        return kernel.as_priorities(np.array(array, np.float64, order="C"))
+    except ValueError as error:
+        message = f"{name}: expected finite, non-negative float32 values, got {error}"
+        raise ArgumentError(message) from None
+
+
+class Priorities:
+    """Adding rows costs nothing here: they get the highest priority at the next use.
+
+    That is exact, because the highest changes only in `update`, which catches up first. For the
+    same reason, a row that the journal does not mention has the committed highest.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.highest = _stored_highest(store)
+        self._tree: kernel.Tree | None = None
+        self._mark: Mark | None = None  # how much of the journal the tree reflects
+        self._logged = 0  # the ids below this are in the journal
+        self._is_behind = False
+        self._is_own = False  # a reader has made changes, which a refresh keeps
+
+    def tree(self, store: Store) -> kernel.Tree:
+        if self._tree is None or self._is_behind:
+            return self._load(store)
+        self._tree.cover(store.log.start, store.log.stop, self.highest)
+        return self._tree
+
+    def update(self, store: Store, ids: Ids, priorities: NDArray[np.float32], own: bool) -> None:
+        self.highest = max(self.highest, self.tree(store).set(ids, priorities, not own))
+        self._is_own |= own
+
+    def unload(self) -> None:
+        self._tree = None
+
+    def distrust(self) -> None:
+        """For a forked child: the tree may hold changes that its parent never commits."""
+        self._mark = None
+
+    def follow(self, store: Store, went_back: bool) -> None:
+        """Notes that a reader has moved to another commit."""
+        self._is_behind = True
+        if went_back:
+            self._tree, self._is_own = None, False
+        self.highest = max(_stored_highest(store), self.highest if self._is_own else 0.0)
+
+    def _load(self, store: Store) -> kernel.Tree:
+        journal, tree = Journal(store, JOURNAL), self._tree
+        at = None if tree is None else journal.unread(self._mark)
+        kept = tree.stop if tree is not None and self._is_own else 0
+        if tree is None or (at is None and not self._is_own):
+            tree, self._logged = kernel.Tree(), 0
+        tree.cover(store.log.start, store.log.stop, self.highest)
+        try:
+            for ids, values in _records(journal, at or 0):
+                new = ids >= kept
+                tree.set(ids[new], values[new], False)
+                self._logged = max(self._logged, min(int(ids[-1]) + 1, store.log.stop))
+        except DamageError:
+            raise
+        except ValueError as error:
+            raise DamageError(f"the priorities of {store.path} are damaged: {error}") from None
+        self._tree, self._mark, self._is_behind = tree, journal.mark(), False
+        return tree
+
+    def save(self, store: Store, folder: Folder) -> None:
+        """Brings the journal up to date: by what has changed, or anew once it has outgrown that."""
+        if self._tree is None:
+            return
+        tree, journal, log = self.tree(store), Journal(store, JOURNAL), store.log
+        changed, logged = tree.changed(), max(self._logged, log.start)
+        changed = changed[(log.start <= changed) & (changed < logged)]
+        size = journal.size + 12 * len(changed) + 4 * (log.stop - logged)
+        if size > 8 * (log.stop - log.start) + SLACK_BYTES:
+            journal.replace(_stretches(tree, log.start, log.stop), folder)
+        else:
+            for at in range(0, len(changed), RECORD_ROWS):
+                ids = changed[at : at + RECORD_ROWS]
+                journal.append(_HEAD.pack(-1, len(ids)) + ids.tobytes() + tree.get(ids).tobytes())
+            for record in _stretches(tree, logged, log.stop):
+                journal.flush_if_due(folder)
+                journal.append(record)
+        self._logged, self._mark = log.stop, journal.mark()
+        tree.forget_changes()
+
+
+def _stored_highest(store: Store) -> float:
+    try:
+        highest = store.header.state.get("highest_priority", 1.0)
+        return real_number(highest, "highest_priority", 0.0, MAX_FLOAT32)
+    except ArgumentError as error:
+        raise DamageError(f"the header of {store.path} is damaged: {error}") from None
+
+
+def _stretches(tree: kernel.Tree, start: int, stop: int) -> Iterator[bytes]:
+    for at in range(start, stop, RECORD_ROWS):
+        ids = np.arange(at, min(at + RECORD_ROWS, stop))
+        yield _HEAD.pack(at, len(ids)) + tree.get(ids).tobytes()
+
+
+def _records(journal: Journal, at: int) -> Iterator[tuple[Ids, NDArray[np.float32]]]:
+    size = journal.size
+    while at < size:
+        first, count = _HEAD.unpack(journal.read(at, _HEAD.size))
+        if not (-1 <= first <= MAX_ID and 0 < count <= RECORD_ROWS):
+            raise ValueError(f"impossible record at byte {at}")
+        listed = 8 * count if first < 0 else 0
+        data = journal.read(at + _HEAD.size, listed + 4 * count)
+        ids = np.frombuffer(data, "<i8", count) if listed else np.arange(first, first + count)
+        yield ids, np.frombuffer(data, "<f4", count, listed)
+        at += _HEAD.size + len(data)

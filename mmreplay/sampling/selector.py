@@ -1,0 +1,76 @@
+"""Which ids a store draws: its sampler, over its priorities."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from mmreplay import kernel
+from mmreplay.errors import ArgumentError
+from mmreplay.sampling import draws, samplers
+from mmreplay.sampling.masses import Floats, Masses, masses_of
+from mmreplay.sampling.priorities import Priorities
+from mmreplay.sampling.samplers import Prioritized, Sampler
+from mmreplay.storage.store import Store
+from mmreplay.values import Array, Ids
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+
+class Odds(NamedTuple):
+    """The probabilities of some draws, and the one that gets weight 1."""
+
+    probabilities: Floats
+    least: float
+
+    def weights(self, beta: float) -> Array:
+        return ((self.least / self.probabilities) ** beta).astype(np.float32)
+
+
+class Selector:
+    def __init__(self, store: Store, sampler: Sampler | None) -> None:
+        stored = samplers.from_json(store.header.state.get("sampler"), store.path)
+        self.sampler = stored if sampler is None else sampler
+        self.priorities = Priorities(store)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "sampler": samplers.to_json(self.sampler),
+            "highest_priority": self.priorities.highest,
+        }
+
+    def prioritized(self, needed_by: str) -> Prioritized:
+        if not isinstance(self.sampler, Prioritized):
+            raise ArgumentError(
+                f"{needed_by}: this store draws uniformly; open it with "
+                "sampler=mmreplay.Prioritized()"
+            )
+        return self.sampler
+
+    def masses(self, store: Store, needed_by: str = "") -> Masses:
+        return masses_of(self.priorities.tree(store), self.prioritized(needed_by))
+
+    def least_relative_probability(self, store: Store) -> float:
+        """The least probability above zero, as a multiple of the uniform one."""
+        if not isinstance(self.sampler, Prioritized):
+            return 1.0
+        masses = self.masses(store)
+        held = store.log.stop - store.log.start
+        return masses.least() / masses.total() * held if masses.total() else 1.0
+
+    def draw(
+        self, store: Store, rule: kernel.Rule, count: int, replace: bool, rng: "Generator"
+    ) -> tuple[Ids, Odds | None]:
+        sampler, log = self.sampler, store.log
+        if not isinstance(sampler, Prioritized):
+            return (draws.draw if replace else draws.draw_distinct)(log, rule, count, rng), None
+        masses = self.masses(store)
+        if replace:
+            ids = draws.draw(log, rule, count, rng, masses, sampler.stratified)
+        else:
+            ids = draws.draw_distinct(log, rule, count, rng, masses)
+        drawn, total = masses.masses(ids), masses.total() or 1.0
+        least = (
+            masses.least() if sampler.normalize == "buffer" and count else drawn.min(initial=total)
+        )
+        return ids, Odds(drawn / total, float(least) / total)
