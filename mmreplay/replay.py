@@ -240,14 +240,14 @@ class Replay:
             store, rng = handle.store, handle.rng if rng is None else state.as_generator(rng)
             before = rng.bit_generator.state
             try:
-                ids, odds = handle.selector.draw(store, rule, count, replace, rng)
+                ids, odds = handle.selector.draw(store, rule, count, replace, beta, rng)
                 relabelling = None if hindsight is None else Relabelling(store, hindsight, ids, rng)
                 batch = read(store, ids, view, relabelling)
             except Exception:
                 rng.bit_generator.state = before  # a call that fails changes nothing
                 raise
         if odds is not None:
-            batch.weights, batch.probabilities = odds.weights(beta), odds.probabilities
+            batch.probabilities, batch.weights = odds
         return batch
 
     def epochs(

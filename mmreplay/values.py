@@ -15,6 +15,7 @@ Ids = NDArray[np.int64]
 
 NUMERIC_KINDS = "biufc"
 MAX_ID = 2**62 - 1
+_INT64 = np.dtype(np.int64)
 MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -68,6 +69,8 @@ def as_flags(value: Any, count: int | None, name: str) -> NDArray[np.bool_]:
 
 def as_ids(ids: Any, name: str = "ids") -> Ids:
     """A new int64 array, of at least one axis, from an integer or any collection of them."""
+    if type(ids) is np.ndarray and ids.dtype == _INT64 and ids.ndim:
+        return ids.copy()
     if isinstance(ids, range):
         if ids and not -MAX_ID <= min(ids[0], ids[-1]) <= max(ids[0], ids[-1]) <= MAX_ID:
             raise NotHeldError(f"{name}: {ids} lies outside every store")

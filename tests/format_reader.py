@@ -25,6 +25,8 @@ class Store:
     metadata: dict
     transitions: dict  # by id: a dict of the fields, next_obs, FLAGS and the names in LINK
     streams: np.ndarray  # of STREAM
+    priorities: dict  # by id
+    written_back: dict  # by leaf name and id
 
 
 def require(condition, message):
@@ -178,6 +180,18 @@ def read_segment(folder, header, segment):
         yield segment["first"] + r, row
 
 
+def read_priorities(journal):
+    """Yields ids and their priorities, oldest record first."""
+    at = 0
+    while at < len(journal):
+        first, count = np.frombuffer(journal, "<i8", 2, at).tolist()
+        ids, at = range(first, first + count), at + 16
+        if first == -1:
+            ids, at = np.frombuffer(journal, "<i8", count, at).tolist(), at + 8 * count
+        yield from zip(ids, np.frombuffer(journal, "<f4", count, at).tolist(), strict=True)
+        at += 4 * count
+
+
 def read(folder):
     """Everything that the store in `folder` holds."""
     header = read_header(folder)
@@ -190,4 +204,18 @@ def read(folder):
     journal, size = journals.get("streams", b""), header["streams"] * STREAM.itemsize
     require(len(journal) >= size, "the streams journal is too short")
     streams = np.frombuffer(journal[len(journal) - size :], STREAM)
-    return Store(header, header["state"].get("metadata", {}), transitions, streams)
+    priorities = dict.fromkeys(transitions, header["state"].get("highest_priority", 1.0))
+    priorities |= {
+        i: p for i, p in read_priorities(journals.get("priorities", b"")) if i in transitions
+    }
+    written_back = {}
+    for name, leaf in (
+        walk(header["schema"]["dict"]["extras"], "extras") if header["schema"] else ()
+    ):
+        record = np.dtype([("id", "<i8"), ("value", leaf["dtype"], tuple(leaf["shape"]))])
+        for i, value in np.frombuffer(journals.get(name, b""), record):
+            if i in transitions:
+                written_back[name, int(i)] = value
+    return Store(
+        header, header["state"].get("metadata", {}), transitions, streams, priorities, written_back
+    )

@@ -20,9 +20,11 @@ def zeros(tree):
 class Model:
     def __init__(self, capacity):
         self.rows, self.start, self.capacity = [], 0, capacity
+        self.priorities, self.highest = [], 1.0
 
     def add(self, row):
         self.rows.append(row)
+        self.priorities.append(self.highest)
         self.resize(self.capacity)
 
     def resize(self, capacity):
@@ -113,3 +115,61 @@ class Model:
             "streams": row.stream,
             "extras": row.extras,
         }
+
+    def sequence(self, i, length, cross_runs):
+        window = [i]
+        while len(window) < length and (j := self.after(window[-1], cross_runs)):
+            window.append(j)
+        return window
+
+    def run(self, i):
+        """The whole run of row i, held or not."""
+        while self.before(i) is not None:
+            i = self.before(i)
+        return self.sequence(i, len(self.rows), False)
+
+    def has_full_window(self, i, n_step):
+        window = self.window(i, n_step)
+        return len(window) == n_step or self.rows[window[-1]].terminated
+
+    def starts(self, length, pad, cross_runs, stride, episode_starts, history):
+        return [
+            i
+            for i in self.ids
+            if (pad or len(self.sequence(i, length, cross_runs)) == length)
+            and self.run(i).index(i) % stride == 0
+            and (self.is_first(i) or not episode_starts)
+            and all(self.has_history(j, history) for j in self.sequence(i, length, cross_runs))
+        ]
+
+    def steps(self, i, length, cross_runs, **view):
+        steps = [
+            self.transition(j, **view)
+            | {"mask": True, "is_first": self.is_first(j) or (j != i and self.before(j) is None)}
+            for j in self.sequence(i, length, cross_runs)
+        ]
+        padding = zeros(steps[0]) | {"ids": -1, "streams": -1}
+        return stack(steps + [padding] * (length - len(steps)))
+
+    def episodes(self):
+        runs = [[j for j in self.run(i) if j >= self.start] for i in self.ids]
+        return [run for i, run in zip(self.ids, runs, strict=True) if run[0] == i]
+
+    def set_priorities(self, ids, priorities):
+        for i, priority in zip(ids, priorities, strict=True):
+            if i in self.ids:
+                self.priorities[i], self.highest = priority, max(self.highest, priority)
+
+    def set_extras(self, ids, states):
+        for i, state in zip(ids, states, strict=True):
+            if i in self.ids:
+                self.rows[i] = self.rows[i]._replace(extras={"state": state})
+
+    def masses(self, sampler):
+        held = [self.priorities[i] for i in self.ids]
+        if sampler.rank_based:
+            ranked = list(enumerate(sorted(held, reverse=True), 1))
+            found = [np.mean([r**-sampler.alpha for r, q in ranked if q == p]) for p in held]
+        else:
+            found = [(p + sampler.epsilon) ** sampler.alpha for p in held]
+        return dict(zip(self.ids, found, strict=True))

@@ -29,7 +29,7 @@ def test_a_full_or_failing_disk_loses_nothing(tmp_path):
 
 def test_damage_is_never_served(tmp_path):
     found = flips.campaign(tmp_path, 300)
-    assert found["refused at open"] > 0 and found["refused on reading"] > 0
+    assert found["refused at open"] > 0 and found["some rows refused"] > 0
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # forged rewards may be NaN

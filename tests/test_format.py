@@ -386,3 +386,23 @@ def test_a_flipped_byte_in_any_file_fails_a_checksum(tmp_path):
                 format_reader.read(tmp_path)
             flip(path, at)
     assert len(format_reader.read(tmp_path).transitions) == 8
+
+
+def test_priorities_and_write_backs_are_in_their_journals(tmp_path):
+    schema = {"extras": {"h": mmreplay.Field(mutable=True)}}
+    with mmreplay.open(
+        tmp_path, capacity=4, schema=schema, sampler=mmreplay.Prioritized()
+    ) as replay:
+        for i in range(5):
+            replay.add(i, 0, 0, i + 1, False, extras={"h": [0, 0]}, priority=i / 2)
+            replay.update_priorities([i - 1], [i + 5])
+            replay.update_extras([i, i], {"h": [[9, 9], [i, 1]]})
+            replay.commit()
+    with mmreplay.open(tmp_path) as replay:
+        replay.add(5, 0, 0, 6, False, extras={"h": [0, 0]})
+        replay.commit()
+        store = format_reader.read(tmp_path)
+        assert list(store.priorities.values()) == replay.priorities().tolist() == [8, 9, 2, 9]
+        added = {i: row["extras"]["h"] for i, row in store.transitions.items()}
+        states = [store.written_back.get(("extras.h", i), h).tolist() for i, h in added.items()]
+        assert states == replay.column("h").tolist() == [[2, 1], [3, 1], [4, 1], [0, 0]]

@@ -1,7 +1,9 @@
 """Any sequence of calls gives what the naive model gives."""
 
+import copy
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import mmreplay
-from mmreplay.storage import policy
+from mmreplay.sampling import priorities
+from mmreplay.storage import journal, overlay, policy
 from tests.model import Model
 from tests.support import assert_same, stack
 from tests.worlds import EVENTS, LAYOUTS, World
@@ -27,6 +30,24 @@ views = st.fixed_dictionaries(
         "padding": st.sampled_from(["zero", "repeat"]),
     }
 )
+samplers = st.just(mmreplay.Uniform()) | st.builds(
+    mmreplay.Prioritized,
+    alpha=st.sampled_from([0.0, 0.6, 1.0]),
+    epsilon=st.sampled_from([0.0, 0.5]),
+    rank_based=st.booleans(),
+    stratified=st.booleans(),
+)
+windows = st.fixed_dictionaries(
+    {
+        "length": st.sampled_from([1, 2, 3, 7]),
+        "pad": st.booleans(),
+        "cross_runs": st.booleans(),
+        "stride": st.sampled_from([1, 1, 2]),
+        "episode_starts": st.sampled_from([False, False, True]),
+    }
+)
+priority_values = st.sampled_from([0.0, 0.5, 1.0, 2.0, 3.0])
+SCHEMA = {"extras": {"state": mmreplay.Field(mutable=True)}}
 
 
 def assert_batch(batch, expected):
@@ -46,13 +67,21 @@ class Machine(RuleBasedStateMachine):
         codec=st.sampled_from(["auto", "auto", "raw"]),
         segment_rows=st.sampled_from([1, 3, 10, 1000]),
         eager=st.booleans(),
+        sampler=samplers,
     )
-    def create(self, layout, capacity, codec, segment_rows, eager):
+    def create(self, layout, capacity, codec, segment_rows, eager, sampler):
         self.patch.setattr(policy, "segment_goal", lambda *_: (segment_rows, 1))
         self.patch.setattr(policy, "should_flush", lambda *_: eager)
         self.patch.setattr("os.fsync", lambda _: None)
+        self.patch.setattr(priorities, "SLACK_BYTES", 100)
+        self.patch.setattr(overlay, "MIN_COMPACTED_BYTES", 100)
+        self.patch.setattr(journal, "PIECE_BYTES", 60)
+        self.patch.setattr(journal, "FLUSH_BYTES", 1 if eager else 1000)
+        self.sampler, self.snapshots = sampler, []
         self.world, self.model = World(layout), Model(capacity)
-        self.replay = mmreplay.open(self.path, capacity=capacity, codec=codec, seed=0)
+        self.replay = mmreplay.open(
+            self.path, capacity=capacity, codec=codec, seed=0, sampler=sampler, schema=SCHEMA
+        )
         self.reader = mmreplay.open(self.path, "r")
 
     def teardown(self):
@@ -109,6 +138,7 @@ class Machine(RuleBasedStateMachine):
         self.reader.refresh()
         assert self.reader.ids == self.model.ids
         self.check_get(self.reader, view)
+        self.check_priorities(self.reader)
 
     @rule(capacity=st.none() | capacities)
     def reopen(self, capacity):
@@ -136,17 +166,128 @@ class Machine(RuleBasedStateMachine):
             with pytest.raises(KeyError):
                 replay.get([i], **view)
 
-    @rule(view=views)
-    def sample(self, view):
-        drawable = self.model.drawable(view["history"])
-        if not drawable:
-            with pytest.raises(mmreplay.EmptyError):
-                self.replay.sample(1, **view)
-            return
-        ids = self.replay.sample(30 * len(drawable), fields=(), **view).ids
-        assert set(ids.tolist()) == set(drawable)
-        batch = self.replay.sample(5, **view)
-        assert_batch(batch, [self.model.transition(i, **view) for i in batch.ids.tolist()])
+    def check_priorities(self, replay):
+        assert replay.sampler == self.sampler
+        assert replay.priorities().tolist() == self.model.priorities[self.model.start :]
+
+    @rule(sampler=samplers)
+    def change_sampler(self, sampler):
+        self.replay.sampler = self.sampler = sampler
+
+    def some_ids(self, data):
+        ids = st.integers(max(-1, self.model.start - 2), len(self.model.rows) - 1) | st.just(-1)
+        return data.draw(st.lists(ids, min_size=1, max_size=8))
+
+    @precondition(lambda self: self.sampler != mmreplay.Uniform())
+    @rule(data=st.data(), stream=streams, priority=st.none() | priority_values)
+    def update_priorities(self, data, stream, priority):
+        if priority is not None:
+            row = self.world.row(stream, "step")
+            self.replay.add(*row[:6], stream=stream, extras=row.extras, priority=priority)
+            self.model.add(row)
+            self.model.set_priorities([len(self.model.rows) - 1], [priority])
+        ids = self.some_ids(data)
+        values = [data.draw(priority_values) for _ in ids]
+        self.replay.update_priorities(ids, values)
+        self.model.set_priorities(ids, values)
+
+    @precondition(lambda self: self.model.rows)
+    @rule(data=st.data())
+    def update_extras(self, data):
+        ids = self.some_ids(data)
+        states = self.world.rng.normal(size=(len(ids), 2)).astype(np.float32)
+        self.replay.update_extras(ids, {"state": states})
+        self.model.set_extras(ids, states)
+
+    @rule()
+    def snapshot(self):
+        dest = self.folder / f"snapshot-{len(self.snapshots)}"
+        self.replay.snapshot(dest)
+        state = copy.deepcopy((self.model, self.world, self.sampler))
+        self.snapshots.append((dest, state, self.next_draws()))
+
+    def next_draws(self):
+        try:
+            return self.replay.sample(9, fields=()).ids.tolist()
+        except mmreplay.EmptyError:
+            return None
+
+    @precondition(lambda self: self.snapshots)
+    @rule(data=st.data())
+    def restore(self, data):
+        dest, state, draws = self.snapshots[data.draw(st.integers(0, len(self.snapshots) - 1))]
+        self.replay.close()
+        self.replay = mmreplay.open(self.path, restore=dest)
+        self.model, self.world, self.sampler = copy.deepcopy(state)
+        assert self.next_draws() == draws
+
+    def check_draws(self, draw, allowed):
+        """`draw(count, **options)` reaches exactly the allowed ids. Returns one batch of them."""
+        prioritized = self.sampler != mmreplay.Uniform()
+        masses = self.model.masses(self.sampler) if prioritized else dict.fromkeys(allowed, 1)
+        allowed = [i for i in allowed if masses[i]]
+        with pytest.raises(mmreplay.EmptyError):
+            draw(len(allowed) + 1, replace=not allowed)
+        if not allowed:
+            return None, []
+
+        def firsts(batch):
+            return batch.ids.reshape(len(batch), -1)[:, 0].tolist()
+
+        assert sorted(firsts(draw(len(allowed), replace=False, fields=()))) == allowed
+        assert set(firsts(draw(200, fields=()))) <= set(allowed)
+        batch = draw(4, beta=0.5)
+        if prioritized:
+            drawn = np.array([masses[i] for i in firsts(batch)])
+            assert batch.probabilities == pytest.approx(drawn / sum(masses.values()))
+            assert batch.weights == pytest.approx(
+                (min(filter(None, masses.values())) / drawn) ** 0.5
+            )
+        return batch, firsts(batch)
+
+    @rule(view=views, full=st.booleans())
+    def sample(self, view, full):
+        allowed = self.model.drawable(view["history"])
+        allowed = [i for i in allowed if not full or self.model.has_full_window(i, view["n_step"])]
+        batch, ids = self.check_draws(
+            partial(self.replay.sample, full_windows=full, **view), allowed
+        )
+        if ids:
+            assert_batch(batch, [self.model.transition(i, **view) for i in ids])
+            batches = self.replay.epochs(3, full_windows=full, fields=(), **view)
+            assert sorted(i for batch in batches for i in batch.ids.tolist()) == allowed
+
+    @rule(view=views, window=windows)
+    def sample_sequences(self, view, window):
+        allowed = self.model.starts(**window, history=view["history"])
+        batch, ids = self.check_draws(
+            partial(self.replay.sample_sequences, **window, **view), allowed
+        )
+        options = {"length": window["length"], "cross_runs": window["cross_runs"], **view}
+        if ids:
+            expected = [self.model.steps(i, **options) for i in ids]
+            assert_batch(batch, expected)
+            assert_batch(self.replay.get_sequences(ids, **options), expected)
+
+    @rule(k=st.integers(-3, 3))
+    def navigate(self, k):
+        model, runs = self.model, self.model.episodes()
+        places = {i: (run, at) for run in runs for at, i in enumerate(run)}
+        places = [places[i] for i in model.ids]
+        offsets = [run[at + k] if 0 <= at + k < len(run) else -1 for run, at in places]
+        assert self.replay.offset(model.ids, k).tolist() == offsets
+        assert self.replay.remaining(model.ids).tolist() == [len(r) - 1 - at for r, at in places]
+        for episode, run in zip(self.replay.episodes(), runs, strict=True):
+            last = model.rows[run[-1]]
+            ending = "terminated" if last.terminated else "truncated" if last.truncated else None
+            assert (episode.ids.tolist(), episode.last_id) == (run, run[-1])
+            assert (episode.stream, episode.ending) == (last.stream, ending)
+            assert episode.has_start == model.is_first(run[0])
+            assert episode.total_reward == sum(float(model.rows[i].reward) for i in run)
+
+    @rule()
+    def read_priorities(self):
+        self.check_priorities(self.replay)
 
     @invariant()
     def holds_the_newest(self):
@@ -155,4 +296,4 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=150, stateful_step_count=25)
+TestMachine.settings = settings(max_examples=250, stateful_step_count=35)

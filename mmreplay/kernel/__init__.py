@@ -15,7 +15,8 @@ from mmreplay.kernel._core import (
     choose_routines,
     clock,
     crc32c,
-    empty_pool,
+    discounted_sums,
+    odds,
     routines,
     start_writeback,
 )
@@ -35,7 +36,8 @@ __all__ = [
     "choose_routines",
     "clock",
     "crc32c",
-    "empty_pool",
+    "discounted_sums",
+    "odds",
     "routines",
     "start_writeback",
 ]

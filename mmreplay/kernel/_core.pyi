@@ -26,8 +26,6 @@ def routines() -> str: ...
 def crc32c(data: bytes | memoryview | _Array, seed: int = 0) -> int: ...
 def start_writeback(descriptor: int) -> None: ...
 def clock() -> float: ...
-def empty_pool() -> None:
-    """Frees the memory kept for output arrays."""
 
 class Mutex:
     """A re-entrant lock that serves threads in the order in which they came."""
@@ -68,6 +66,9 @@ class Files:
     def records(self, index: int, numbers: _Ids, width: int) -> NDArray[np.uint8]: ...
     def damaged_blocks(self, index: int) -> list[int]: ...
     def close(self) -> None: ...
+
+def discounted_sums(rewards: NDArray[np.float32], gamma: float) -> NDArray[np.float32]:
+    """Along the last axis."""
 
 class Rule:
     """What an id needs in order to be drawn; see mm_rule in log.h."""
@@ -190,6 +191,11 @@ class Appender:
 
 def as_priorities(wide: NDArray[np.float64]) -> NDArray[np.float32]:
     """Flat and narrowed. The first value that cannot be a priority is raised in a ValueError."""
+
+def odds(
+    masses: NDArray[np.float64], total: float, least: float, beta: float
+) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
+    """Probabilities, and weights that are 1 for the least of `least` and the masses."""
 
 class Tree:
     """Raw priorities of a range of ids. Sums and ranks are built when they are first asked for."""

@@ -13,6 +13,20 @@ cdef class Rule:
         self.c = mm_rule(history, ahead, span, stride, sequence, cross_runs, episode_start)
 
 
+def discounted_sums(cnp.ndarray rewards not None, double gamma):
+    cdef const float *values = <float *> items(rewards, cnp.NPY_FLOAT32)
+    cdef cnp.ndarray sums = cnp.PyArray_EMPTY(rewards.ndim - 1, rewards.shape, cnp.NPY_FLOAT32, 0)
+    cdef Py_ssize_t i, k, length = rewards.shape[rewards.ndim - 1]
+    cdef double total, power
+    for i in range(cnp.PyArray_SIZE(sums)):
+        total, power = 0, 1
+        for k in range(length):
+            total += power * values[i * length + k]
+            power *= gamma
+        (<float *> sums.data)[i] = <float> total
+    return sums
+
+
 cdef bitgen_t *bit_source(bit_generator) except NULL:
     return <bitgen_t *> PyCapsule_GetPointer(bit_generator.capsule, "BitGenerator")
 

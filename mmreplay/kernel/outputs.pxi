@@ -76,10 +76,6 @@ cdef Lease lease(size_t size):
     return block
 
 
-def empty_pool():
-    shrink_pool(0, 0)
-
-
 cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(type, cnp.dtype, int, cnp.npy_intp *, cnp.npy_intp *, void *, int, void *)
 
@@ -122,3 +118,9 @@ cdef inline int64_t *int64s(cnp.ndarray array) except? NULL:
     if not cnp.PyArray_ISSIGNED(array) or cnp.PyArray_ITEMSIZE(array) != 8 or not cnp.PyArray_ISCARRAY_RO(array):
         raise TypeError("the kernel needs a C-contiguous int64 array")
     return <int64_t *> array.data
+
+
+cdef void *items(cnp.ndarray array, int kind) except? NULL:
+    if cnp.PyArray_TYPE(array) != kind or not cnp.PyArray_ISCARRAY_RO(array):
+        raise TypeError("the kernel needs a C-contiguous array of another dtype")
+    return array.data

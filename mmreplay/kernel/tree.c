@@ -6,6 +6,7 @@
 
 #define ABSENT (-1.0f)
 #define LOWEST_OCTAVE (-127)
+#define AHEAD 8  /* updates whose memory is asked for in advance */
 #define BATCH 64 /* descents that run side by side, so that their cache misses overlap */
 
 /* As integers, non-negative floats keep their order, and ABSENT comes after them all. */
@@ -64,8 +65,8 @@ static void join_nodes(mm_node *top, size_t node) {
     top[node] = (mm_node){top[2 * node].sum + top[2 * node + 1].sum, lesser(top[2 * node].least, top[2 * node + 1].least)};
 }
 
-/* Recomputes what lies above the leaves from `low` to `high` of one chunk, both included. */
-static void recompute(mm_tree *tree, size_t index, size_t low, size_t high, bool least_may_change) {
+/* Recomputes one chunk above its leaves from `low` to `high`, both included. */
+static inline void recompute(mm_tree *tree, size_t index, size_t low, size_t high, bool least_may_change) {
     mm_chunk *chunk = tree->chunks[index];
     mm_node *node = tree->top + tree->width + index;
     for (size_t i = low / 8; i <= high / 8; i++) {
@@ -86,10 +87,21 @@ static void recompute(mm_tree *tree, size_t index, size_t low, size_t high, bool
         node->least = UINT32_MAX;
         for (size_t i = 0; i < MM_CHUNK / 64; i++) node->least = lesser(node->least, chunk->least64[i]);
     }
-    for (size_t above = (tree->width + index) / 2; above; above /= 2) join_nodes(tree->top, above);
 }
 
-static void count(mm_tree *tree, int64_t id, float priority, int change) {
+static void recompute_above(mm_tree *tree, size_t index) {
+    for (size_t node = (tree->width + index) / 2; node; node /= 2) join_nodes(tree->top, node);
+}
+
+static void recompute_top(mm_node *top, size_t width) {
+    for (size_t node = width; --node;) join_nodes(top, node);
+}
+
+static bool has_sums(const mm_tree *tree) { return !tree->stale && !tree->ranked; }
+
+static size_t index_of(const mm_tree *tree, int64_t id) { return (size_t)id / MM_CHUNK - (size_t)tree->start / MM_CHUNK; }
+
+static inline void count(mm_tree *tree, int64_t id, float priority, int change) {
     const uint32_t bucket = bits_of(priority) >> 16;
     if (!tree->ranked || tree->stale || bucket >= MM_BUCKETS) return;
     if (!tree->spread[bucket]) tree->spread[bucket] = calloc(tree->width, sizeof(uint16_t));
@@ -101,7 +113,7 @@ static void count(mm_tree *tree, int64_t id, float priority, int change) {
     tree->spread[bucket][(size_t)(id / MM_CHUNK) % tree->width] += (uint16_t)change;
 }
 
-static void put(mm_tree *tree, int64_t id, float priority) {
+static inline void put(mm_tree *tree, int64_t id, float priority) {
     float *leaf = mm_chunk_of(tree, id)->leaves + id % MM_CHUNK;
     count(tree, id, *leaf, -1);
     count(tree, id, *leaf = priority, 1);
@@ -111,15 +123,17 @@ static void fill(mm_tree *tree, int64_t from, int64_t to, float priority) {
     while (from < to) {
         const int64_t edge = (from / MM_CHUNK + 1) * MM_CHUNK, end = edge < to ? edge : to;
         for (int64_t id = from; id < end; id++) put(tree, id, priority);
-        if (!tree->stale && !tree->ranked)
-            recompute(tree, (size_t)(from / MM_CHUNK - tree->start / MM_CHUNK), (size_t)(from % MM_CHUNK),
-                      (size_t)((end - 1) % MM_CHUNK), true);
+        if (has_sums(tree)) {
+            recompute(tree, index_of(tree, from), (size_t)(from % MM_CHUNK), (size_t)((end - 1) % MM_CHUNK), true);
+            recompute_above(tree, index_of(tree, from));
+        }
         from = end;
     }
 }
 
 static mm_chunk *new_chunk(void) {
-    mm_chunk *chunk = calloc(1, sizeof *chunk);
+    mm_chunk *chunk = aligned_alloc(64, sizeof *chunk); /* eight sums are then one cache line */
+    if (chunk) memset(chunk, 0, sizeof *chunk);
     for (size_t i = 0; chunk && i < MM_CHUNK; i++) chunk->leaves[i] = ABSENT;
     if (chunk) memset(chunk->least64, 255, sizeof chunk->least64);
     return chunk;
@@ -146,7 +160,7 @@ static bool rearrange(mm_tree *tree, int64_t start, size_t n_chunks) {
     for (size_t i = 0; i < kept; i++) chunks[i] = tree->chunks[dropped + i];
     for (size_t i = 0; i < width; i++)
         top[width + i] = i < kept ? tree->top[tree->width + dropped + i] : (mm_node){0, UINT32_MAX};
-    for (size_t node = width; --node;) join_nodes(top, node);
+    recompute_top(top, width);
     free(tree->chunks);
     free(tree->top);
     tree->stale |= tree->ranked && width != tree->width;
@@ -171,7 +185,16 @@ bool mm_tree_cover(mm_tree *tree, int64_t start, int64_t stop, float priority) {
 }
 
 void mm_tree_set(mm_tree *tree, const int64_t *ids, const float *priorities, size_t n, bool mark) {
+    const bool many = 16 * n > tree->width; /* then one sweep of the heap beats a climb for each */
     for (size_t i = 0; i < n; i++) {
+        if (i + AHEAD < n && ids[i + AHEAD] >= tree->start && ids[i + AHEAD] < tree->stop) {
+            const mm_chunk *coming = mm_chunk_of(tree, ids[i + AHEAD]);
+            const size_t slot = (size_t)ids[i + AHEAD] % MM_CHUNK;
+            __builtin_prefetch(coming->leaves + slot);
+            __builtin_prefetch(coming->sums8 + slot / 8);
+            __builtin_prefetch(coming->least64 + slot / 64);
+            __builtin_prefetch(coming->changed + slot / 64);
+        }
         if (ids[i] < tree->start || ids[i] >= tree->stop) continue;
         mm_chunk *chunk = mm_chunk_of(tree, ids[i]);
         const size_t slot = (size_t)(ids[i] % MM_CHUNK);
@@ -181,10 +204,11 @@ void mm_tree_set(mm_tree *tree, const int64_t *ids, const float *priorities, siz
         put(tree, ids[i], priority);
         chunk->changed[slot / 64] |= (uint64_t)mark << slot % 64;
         chunk->any_changed |= mark;
-        if (!tree->stale && !tree->ranked)
-            recompute(tree, (size_t)(ids[i] / MM_CHUNK - tree->start / MM_CHUNK), slot, slot,
-                      touched <= chunk->least64[slot / 64]);
+        if (!has_sums(tree)) continue;
+        recompute(tree, index_of(tree, ids[i]), slot, slot, touched <= chunk->least64[slot / 64]);
+        if (!many) recompute_above(tree, index_of(tree, ids[i]));
     }
+    if (many && has_sums(tree)) recompute_top(tree->top, tree->width);
 }
 
 static void free_ranks(mm_tree *tree) {
@@ -205,6 +229,7 @@ bool mm_tree_build(mm_tree *tree) {
     }
     tree->stale = false;
     for (size_t i = 0; !tree->ranked && i < tree->n_chunks; i++) recompute(tree, i, 0, MM_CHUNK - 1, true);
+    recompute_top(tree->top, tree->width);
     for (int64_t id = tree->start; tree->ranked && id < tree->stop; id++)
         count(tree, id, mm_chunk_of(tree, id)->leaves[id % MM_CHUNK], 1);
     return !tree->stale;
@@ -226,13 +251,11 @@ double mm_tree_least(const mm_tree *tree) {
 
 /* The child that holds `*mass`, which becomes relative to it. Rounding can carry a mass past the
  * end; the last child that has any then takes it. */
-static size_t choose(const double *children, double *mass) {
-    double starts[8] = {0};
+static inline size_t choose(const double *children, double *mass) {
+    const double *c = children, two = c[0] + c[1], four = two + (c[2] + c[3]), six = four + (c[4] + c[5]);
+    const double starts[8] = {0, c[0], two, two + c[2], four, four + c[4], six, six + c[6]};
     size_t child = 0;
-    for (size_t k = 1; k < 8; k++) {
-        starts[k] = starts[k - 1] + children[k - 1];
-        child += starts[k] <= *mass;
-    }
+    for (size_t k = 1; k < 8; k++) child += starts[k] <= *mass;
     while (child && !(children[child] > 0)) child--;
     *mass -= starts[child];
     return child;
@@ -265,7 +288,6 @@ void mm_tree_find(const mm_tree *tree, const double *fractions, int64_t *ids, si
         for (size_t i = 0; i < rows; i++) {
             places[i] = 8 * places[i] + choose(chunks[i]->sums64 + 8 * places[i], masses + i);
             __builtin_prefetch(chunks[i]->sums8 + 8 * places[i]);
-            __builtin_prefetch(chunks[i]->sums8 + 8 * places[i] + 7);
         }
         for (size_t i = 0; i < rows; i++) {
             places[i] = 8 * places[i] + choose(chunks[i]->sums8 + 8 * places[i], masses + i);

@@ -16,7 +16,7 @@
 #define MM_BUCKETS 32768 /* for ranks: priorities that share their upper 16 bits tie */
 
 typedef struct {
-    float leaves[MM_CHUNK]; /* negative where the id is not held */
+    _Alignas(64) float leaves[MM_CHUNK]; /* negative where the id is not held */
     double sums8[MM_CHUNK / 8], sums64[MM_CHUNK / 64], sums512[MM_CHUNK / 512];
     uint32_t least64[MM_CHUNK / 64];
     uint64_t changed[MM_CHUNK / 64];

@@ -1,17 +1,29 @@
 # The priorities of the ids held.
 
 def as_priorities(cnp.ndarray wide not None):
-    if cnp.PyArray_TYPE(wide) != cnp.NPY_FLOAT64 or not cnp.PyArray_ISCARRAY_RO(wide):
-        raise TypeError("the kernel needs a C-contiguous float64 array")
+    cdef const double *values = <double *> items(wide, cnp.NPY_FLOAT64)
     cdef cnp.npy_intp i, n = cnp.PyArray_SIZE(wide)
     cdef cnp.ndarray narrow = cnp.PyArray_EMPTY(1, &n, cnp.NPY_FLOAT32, 0)
     cdef double value
     for i in range(n):
-        value = (<double *> wide.data)[i]
+        value = values[i]
         if not 0 <= value <= FLT_MAX:
             raise ValueError(value)
         (<float *> narrow.data)[i] = <float> value
     return narrow
+
+
+def odds(cnp.ndarray masses not None, double total, double least, double beta):
+    cdef const double *values = <double *> items(masses, cnp.NPY_FLOAT64)
+    cdef cnp.ndarray probabilities = new_like(masses, cnp.NPY_FLOAT64), weights = new_like(masses, cnp.NPY_FLOAT32)
+    cdef Py_ssize_t i, n = cnp.PyArray_SIZE(masses)
+    cdef double ratio
+    for i in range(n):
+        least = min(least, values[i])
+    for i in range(n):
+        (<double *> probabilities.data)[i], ratio = values[i] / total, least / values[i]
+        (<float *> weights.data)[i] = powf(ratio, beta) if ratio > 1e-30 else pow(ratio, beta)
+    return probabilities, weights
 
 
 @cython.final
@@ -41,9 +53,10 @@ cdef class Tree:
         if not mm_tree_cover(&self.c, start, stop, priority):
             raise MemoryError
 
-    def set(self, cnp.ndarray ids not None, const float[::1] priorities, bint mark):
+    def set(self, cnp.ndarray ids not None, cnp.ndarray given not None, bint mark):
+        cdef const float *priorities = <float *> items(given, cnp.NPY_FLOAT32)
         cdef const int64_t *values = int64s(ids)
-        cdef Py_ssize_t i, n = priorities.shape[0]
+        cdef Py_ssize_t i, n = cnp.PyArray_SIZE(given)
         cdef float highest = 0
         if cnp.PyArray_SIZE(ids) != n:
             raise ValueError("expected one priority for each id")
@@ -52,12 +65,11 @@ cdef class Tree:
                 raise ValueError(f"impossible priority {priorities[i]}")
             if self.c.start <= values[i] < self.c.stop:
                 highest = max(highest, priorities[i])
-        if n:
-            with nogil:
-                mm_tree_set(&self.c, values, &priorities[0], n, mark)
+        with nogil:
+            mm_tree_set(&self.c, values, priorities, n, mark)
         return highest
 
-    cdef float leaf(self, int64_t id) except -1:
+    cdef inline float leaf(self, int64_t id) except -1:
         if not self.c.start <= id < self.c.stop:
             raise IndexError(id)
         return mm_chunk_of(&self.c, id).leaves[id % MM_CHUNK]
@@ -113,13 +125,14 @@ cdef class Tree:
             (<double *> masses.data)[i] = mm_tree_mass(&self.c, self.leaf(values[i]))
         return masses
 
-    def find(self, const double[::1] fractions):
-        cdef cnp.ndarray ids = new_ids(fractions.shape[0])
+    def find(self, cnp.ndarray fractions not None):
+        cdef const double *values = <double *> items(fractions, cnp.NPY_FLOAT64)
+        cdef size_t n = cnp.PyArray_SIZE(fractions)
+        cdef cnp.ndarray ids = new_like(fractions, cnp.NPY_INT64)
         if not self.total():
             raise ValueError("there is no mass")
-        if fractions.shape[0]:
-            with nogil:
-                mm_tree_find(&self.c, &fractions[0], <int64_t *> ids.data, fractions.shape[0])
+        with nogil:
+            mm_tree_find(&self.c, values, <int64_t *> ids.data, n)
         return ids
 
     def buckets(self):

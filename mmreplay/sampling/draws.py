@@ -54,7 +54,7 @@ def _reject(
     fractions = rng.random(count)
     ids = masses.find((fractions + np.arange(count)) / count if stratified else fractions)
     drawable = log.drawable(ids, rule)
-    if drawable.all():
+    if np.count_nonzero(drawable) == count:
         return ids
     ids, tries = ids[drawable], count
     while len(ids) < count and (

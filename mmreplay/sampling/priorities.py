@@ -22,15 +22,16 @@ _HEAD = struct.Struct("<qq")  # the first id of a stretch, or -1 before a list o
 
 def checked(priorities: Any, shape: tuple[int, ...], name: str) -> NDArray[np.float32]:
     """A flat array for ids of `shape`. One number stands for all, and (B, 1) for (B,)."""
-    array = as_array(priorities, name)
+    plain = type(priorities) is np.ndarray and priorities.dtype.kind == "f"
+    array = priorities if plain else as_array(priorities, name)
     if array.shape != shape:
         if array.ndim and array.shape != (*shape, 1):
             raise ArgumentError(f"{name}: expected shape {shape}, got {array.shape}")
         array = array if array.ndim else np.full(shape, array)
-    if array.dtype.kind == "c":
+    if not plain and array.dtype.kind == "c":
         array = cast(array, np.dtype(np.float64), name)
     try:
-        return kernel.as_priorities(np.array(array, np.float64, order="C"))
+        return kernel.as_priorities(array.astype(np.float64, "C"))
     except ValueError as error:
         message = f"{name}: expected finite, non-negative float32 values, got {error}"
         raise ArgumentError(message) from None

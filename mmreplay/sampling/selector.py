@@ -1,13 +1,11 @@
 """Which ids a store draws: its sampler, over its priorities."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from mmreplay import kernel
 from mmreplay.errors import ArgumentError
 from mmreplay.sampling import draws, samplers
-from mmreplay.sampling.masses import Floats, Masses, masses_of
+from mmreplay.sampling.masses import Masses, masses_of
 from mmreplay.sampling.priorities import Priorities
 from mmreplay.sampling.samplers import Prioritized, Sampler
 from mmreplay.storage.store import Store
@@ -15,16 +13,6 @@ from mmreplay.values import Array, Ids
 
 if TYPE_CHECKING:
     from numpy.random import Generator
-
-
-class Odds(NamedTuple):
-    """The probabilities of some draws, and the one that gets weight 1."""
-
-    probabilities: Floats
-    least: float
-
-    def weights(self, beta: float) -> Array:
-        return ((self.least / self.probabilities) ** beta).astype(np.float32)
 
 
 class Selector:
@@ -47,7 +35,7 @@ class Selector:
             )
         return self.sampler
 
-    def masses(self, store: Store, needed_by: str = "") -> Masses:
+    def masses(self, store: Store, needed_by: str = "sampler") -> Masses:
         return masses_of(self.priorities.tree(store), self.prioritized(needed_by))
 
     def least_relative_probability(self, store: Store) -> float:
@@ -59,18 +47,23 @@ class Selector:
         return masses.least() / masses.total() * held if masses.total() else 1.0
 
     def draw(
-        self, store: Store, rule: kernel.Rule, count: int, replace: bool, rng: "Generator"
-    ) -> tuple[Ids, Odds | None]:
+        self,
+        store: Store,
+        rule: kernel.Rule,
+        count: int,
+        replace: bool,
+        beta: float,
+        rng: "Generator",
+    ) -> tuple[Ids, tuple[Array, Array] | None]:
+        """The ids; and if prioritized, their probabilities and weights."""
         sampler, log = self.sampler, store.log
         if not isinstance(sampler, Prioritized):
             return (draws.draw if replace else draws.draw_distinct)(log, rule, count, rng), None
-        masses = self.masses(store)
+        masses = masses_of(self.priorities.tree(store), sampler)
         if replace:
             ids = draws.draw(log, rule, count, rng, masses, sampler.stratified)
         else:
             ids = draws.draw_distinct(log, rule, count, rng, masses)
-        drawn, total = masses.masses(ids), masses.total() or 1.0
-        least = (
-            masses.least() if sampler.normalize == "buffer" and count else drawn.min(initial=total)
-        )
-        return ids, Odds(drawn / total, float(least) / total)
+        total = masses.total()
+        least = masses.least() if sampler.normalize == "buffer" and count else total
+        return ids, kernel.odds(masses.masses(ids), total, least, beta)

@@ -1,11 +1,11 @@
 """Views: the ways in which stored rows are put together into a Batch."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from mmreplay import kernel
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.sampling.hindsight import Relabelling
@@ -91,16 +91,10 @@ def _transformed(rewards: Array, real: Array, transform: Callable[[Array], Any])
     return result
 
 
-@lru_cache(maxsize=16)
-def _powers(gamma: float, count: int) -> Array:
-    return gamma ** np.arange(count, dtype=np.float64)
-
-
 def _returns(rewards: Array, axis: int, gamma: float) -> Array:
     """The discounted sums along the window axis, worked out in double precision."""
-    powers = _powers(gamma, rewards.shape[axis])
-    if axis < rewards.ndim - 1:
-        rewards = np.moveaxis(rewards, axis, -1)
-    # Not a matrix product: a library may add in an order that depends on the size of the batch.
-    sums = np.einsum("...k,k", rewards, powers)
+    if rewards.dtype == np.float32 and axis == rewards.ndim - 1:
+        return kernel.discounted_sums(rewards, gamma)
+    powers = gamma ** np.arange(rewards.shape[axis], dtype=np.float64)
+    sums = np.einsum("...k,k", np.moveaxis(rewards, axis, -1), powers)
     return np.asarray(sums, np.promote_types(rewards.dtype, np.float32), order="C")

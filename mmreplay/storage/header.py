@@ -182,7 +182,7 @@ def _parse(document: dict[str, Any]) -> Header:
     if header.segments and not schema:
         raise ValueError("segments without a schema")
     tails = header.journals.get(STREAMS_JOURNAL, [])
-    if header.streams and (len(tails) != 1 or tails[0].sizes[0] < header.streams * TAIL_BYTES):
+    if header.streams and (not tails or tails[-1].sizes[0] < header.streams * TAIL_BYTES):
         raise ValueError("the streams journal is too short")
     names = [i.name for infos in (header.segments, *header.journals.values()) for i in infos]
     if len(set(names)) < len(names):

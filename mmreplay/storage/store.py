@@ -81,7 +81,7 @@ class Store:
         segments = tuple(attach(info, header.columns) for info in header.segments)
         tails = b""
         if header.streams:  # read apart from `journals`, so that damage here changes nothing
-            info, size = header.journals[STREAMS_JOURNAL][0], header.streams * TAIL_BYTES
+            info, size = header.journals[STREAMS_JOURNAL][-1], header.streams * TAIL_BYTES
             piece = FileSet(self.path, info, None)
             piece.prepare(info.sizes, growing=False)
             piece.settle(0, info.sizes, info.sums)

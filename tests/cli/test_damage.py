@@ -83,3 +83,24 @@ def test_snapshot_copies_the_last_commit_of_a_live_store(cli, refusal, still, tm
         assert "2,000" in cli("snapshot", still, tmp_path / "saved").stdout
         assert "never overwritten" in refusal("snapshot", still, tmp_path / "saved")
     assert mmreplay.open(tmp_path / "saved", "r").column("action").tolist() == list(range(2000))
+
+
+@pytest.mark.parametrize("journal", [None, "priorities", "extras.h"])
+def test_repair_carries_priorities_and_write_backs_or_says_they_are_lost(
+    cli, store, tmp_path, journal
+):
+    options = {
+        "sampler": mmreplay.Prioritized(),
+        "schema": {"extras": {"h": mmreplay.Field(mutable=True)}},
+    }
+    with mmreplay.open(store, capacity=3, **options) as replay:
+        add_episode(replay, range(6), extras={"h": 0})
+        replay.update_priorities([3], [0.5])
+        replay.update_extras([4], {"h": [7]})
+    if journal:
+        name = json.loads((store / "index.json").read_text())["journals"][journal][0]["name"]
+        flip(store / f"{name}.journal", -1)
+    assert ("are lost" in cli("repair", store, tmp_path / "new").stdout) == bool(journal)
+    with mmreplay.open(tmp_path / "new") as replay:
+        assert replay.priorities().tolist() == [1, 1 if journal == "priorities" else 0.5, 1]
+        assert replay.column("h").tolist() == [0, 0, 0 if journal == "extras.h" else 7]

@@ -155,7 +155,9 @@ def test_an_interrupt_anywhere_in_writing_leaves_whole_rows(path):
                     while True:
                         workload.step(replay)
                 except KeyboardInterrupt:
-                    replay.metadata["steps"] = replay.added
+                    if replay.added * workload.CALLS >= replay.metadata.get("calls", 0) + 3:
+                        replay.metadata["calls"] = replay.metadata.get("calls", 0) + 1
+                workload.step(replay)  # repeats the call that was cut short, unless it added
                 replay.commit()
                 workload.check_store(Path(sys.argv[1]))
             print(replay.added)

@@ -50,7 +50,7 @@ def test_source_and_snapshot_are_written_apart_and_outlive_each_other(writer, pa
     with workload.open_writer(tmp_path / "saved") as other:
         for _ in range(10):
             advance(writer, 1)
-            other.add(np.zeros((3, 24, 30), np.uint8), -1, 0, None, True)
+            other.add(np.zeros((3, 24, 30), np.uint8), -1, 0, None, True, extras={"note": 0})
             writer.commit()
             other.commit()
     assert workload.check_store(path) == 60

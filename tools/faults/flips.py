@@ -7,6 +7,7 @@ import resource
 import shutil
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -41,13 +42,15 @@ def _trial(path: Path, repaired: Path | None) -> str:
         return "refused at open"
     lost = {i for ids in report.lost for i in ids}
     workload.check_rows(replay, [i for i in replay.ids if i not in lost])
+    with suppress(mmreplay.DamageError):
+        workload.check_updates(replay)
     for i in lost:
         try:
             replay.get([i])
         except mmreplay.DamageError:
             continue
         raise AssertionError(f"{i} is listed as lost, and was served")
-    return "refused on reading" if lost else "right data"
+    return "some rows refused" if lost else "all rows right"
 
 
 def campaign(place: Path, trials: int, seed: int = 0) -> Counter[str]:

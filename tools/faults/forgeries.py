@@ -68,9 +68,11 @@ def _use(path: Path) -> str:
     with replay:
         calls = [
             replay.stats,
+            replay.episodes,
+            lambda: replay.sample_sequences(4, 5, cross_runs=True, replace=False),
             lambda: replay.sample(16, n_step=3),
             lambda: replay.sample(16, history=3),
-            lambda: [replay.add(*workload.transition(i), stream=i % 3) for i in range(140, 146)],
+            lambda: [workload.add(replay, i) for i in range(140, 146)],
             lambda: replay.get(replay.ids[-200:], n_step=50),
         ]
         for call in calls:

@@ -11,9 +11,11 @@ import numpy as np
 
 import mmreplay
 from mmreplay import maintenance
-from mmreplay.storage import policy
+from mmreplay.sampling import priorities
+from mmreplay.storage import overlay, policy
 
 CAPACITY, STREAMS, EPISODE, SEED = 40, 3, 7, 11
+CALLS, LAG = 3, 2
 SHAPE = (24, 30)
 
 
@@ -21,6 +23,8 @@ SHAPE = (24, 30)
 def small_segments(rows: int = 12) -> Iterator[None]:
     """Makes a short run seal, flush and evict often."""
     with (
+        mock.patch.object(priorities, "SLACK_BYTES", 100),
+        mock.patch.object(overlay, "MIN_COMPACTED_BYTES", 1000),
         mock.patch.object(policy, "segment_goal", lambda *_: (rows, 1)),
         mock.patch.object(policy, "should_flush", lambda size, *_: size > 5000),
         mock.patch.object(policy, "should_seal_for_snapshot", lambda size, _: size > 6000),
@@ -48,21 +52,46 @@ def transition(i: int) -> tuple[Any, ...]:
 
 
 def open_writer(path: Path, **options: Any) -> mmreplay.Replay:
-    return mmreplay.open(
-        path, **{"capacity": CAPACITY, "seed": SEED, "commit_every": None} | options
-    )
+    schema = {"extras": {"note": mmreplay.Field(mutable=True)}}
+    defaults = {"capacity": CAPACITY, "seed": SEED, "commit_every": None, "schema": schema}
+    return mmreplay.open(path, sampler=mmreplay.Prioritized(), **defaults | options)
+
+
+def add(replay: mmreplay.Replay, i: int) -> None:
+    replay.add(*transition(i), stream=i % STREAMS, extras={"note": 0})
 
 
 def step(replay: mmreplay.Replay) -> None:
-    """One row, one draw and one change of metadata, so that a commit must agree on all three."""
-    i = replay.added
-    replay.add(*transition(i), stream=i % STREAMS)
-    replay.sample(1, fields=())
-    replay.metadata["steps"] = i + 1
+    """One row, one draw, and changes to an older row, with the metadata counting each call.
+
+    A commit may come at the start of any writing call, and must agree with its count in all of
+    these. After an error or a kill, this goes on from where the count stands.
+    """
+    while True:
+        i, call = divmod(replay.metadata.get("calls", 0), CALLS)
+        older = max(i - LAG, -1)
+        if call == 0:
+            add(replay, i)
+            replay.sample(1, fields=())
+        elif call == 1:
+            replay.update_priorities([older], [1 / (2 + older % 7)])
+        else:
+            replay.update_extras([older], {"note": [i]})
+        replay.metadata["calls"] = i * CALLS + call + 1
+        if call == CALLS - 1:
+            return
+
+
+def check_updates(replay: mmreplay.Replay) -> None:
+    ids, calls = np.array(replay.ids), replay.metadata["calls"]
+    expected = np.where((ids + LAG) * CALLS + 1 < calls, 1 / (2 + ids % 7), 1).astype(np.float32)
+    assert (replay.priorities() == expected).all(), "the priorities are of another commit"
+    expected = np.where((ids + LAG) * CALLS + 2 < calls, ids + LAG, 0)
+    assert (replay.column("note") == expected).all(), "the write-backs are of another commit"
 
 
 def check_rows(replay: mmreplay.Replay, ids: Any) -> None:
-    batch = replay.get(ids)
+    batch = replay.get(ids, fields=("obs", "action", "reward", "next_obs"))
     columns = batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated
     for row, i in enumerate(batch.ids.tolist()):
         for column, expected in zip(columns, transition(i), strict=True):
@@ -73,10 +102,13 @@ def check_rows(replay: mmreplay.Replay, ids: Any) -> None:
 def check_view(replay: mmreplay.Replay) -> int:
     """Asserts that a store shows one whole commit of the workload, and returns its `added`."""
     added = replay.added
-    assert replay.metadata.get("steps", 0) == added, "the metadata is of another commit"
+    assert -(-replay.metadata.get("calls", 0) // CALLS) == added, (
+        "the metadata is of another commit"
+    )
     assert replay.ids == range(max(0, added - replay.capacity), added)
     if added:
         check_rows(replay, replay.ids)
+        check_updates(replay)
         runs = replay.get(replay.ids, n_step=EPISODE, fields=())
         left = np.minimum(
             EPISODE - runs.ids // STREAMS % EPISODE, (added - 1 - runs.ids) // STREAMS + 1
@@ -95,11 +127,9 @@ def check_store(path: Path) -> int:
 def check_resumes(path: Path) -> None:
     """Asserts that a writer can go on, with the generator of the same commit and no orphans."""
     with open_writer(path) as replay:
-        expected = np.random.Generator(np.random.PCG64(SEED).advance(replay.added))
         step(replay)
-        if len(replay) > 1:
-            expected.bit_generator.advance(1)
-            assert (replay.sample(8).ids == replay.sample(8, rng=expected).ids).all()
+        expected = np.random.Generator(np.random.PCG64(SEED).advance(replay.added))
+        assert (replay.sample(8).ids == replay.sample(8, rng=expected).ids).all()
         replay.commit()
         check_view(replay)
         size = sum(file.stat().st_size for file in path.iterdir())
