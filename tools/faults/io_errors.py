@@ -57,7 +57,7 @@ def _survive(root: Path, injector: Injector) -> None:
         workload.check_view(replay)
         if call is snapshot and (root / "snapshot").exists():
             assert workload.check_store(root / "snapshot") == 45  # if it is there, it is whole
-            shutil.rmtree(root / "snapshot")
+            os.rename(root / "snapshot", root / "set aside")
         assert not must_reopen or {"fsync", "open"} & set(injector.failed), "a write can be retried"
         if must_reopen:
             replay.close()
