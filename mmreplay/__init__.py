@@ -33,3 +33,12 @@ __all__ = [
     "mix",
     "open",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Loads `mmreplay.classic` on first use, which keeps it out of the time to import."""
+    if name != "classic":
+        raise AttributeError(f"module 'mmreplay' has no attribute {name!r}")
+    import importlib
+
+    return importlib.import_module("mmreplay.classic")

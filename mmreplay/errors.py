@@ -20,6 +20,10 @@ class NotHeldError(Error, KeyError):
         return Exception.__str__(self)  # KeyError would quote the message
 
 
+class OutOfRangeError(Error, IndexError, ValueError):
+    """An index of a classic class names no row that can be read."""
+
+
 class EmptyError(Error, ValueError):
     """Nothing, or too little, can be drawn."""
 

@@ -38,6 +38,7 @@ class Handle:
         self.lock = kernel.Mutex()
         self.rng = rng
         self.metadata = _stored_metadata(store)
+        self.notes = state.notes_from_json(store.header.state.get("notes", {}), store.path)
         self.selector = Selector(store, sampler)
         self._follows_sampler = sampler is None
         self.writer = writer
@@ -92,8 +93,11 @@ class Handle:
     def _commit(self, writer: Writer, metadata: dict[str, Any] | None = None) -> None:
         metadata = state.copy_of_metadata(self.metadata if metadata is None else metadata)
         self.selector.priorities.save(writer.store, writer.folder)
-        generator = state.generator_to_json(self.rng)
-        writer.commit({"generator": generator, **self.selector.state(), "metadata": metadata})
+        own = {
+            "generator": state.generator_to_json(self.rng),
+            "notes": state.notes_to_json(self.notes),
+        }
+        writer.commit(own | self.selector.state() | {"metadata": metadata})
 
     def set_sampler(self, sampler: Sampler) -> None:
         with self.lock:

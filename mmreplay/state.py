@@ -1,5 +1,6 @@
-"""What a Replay commits beside its rows: the generator and the user's metadata."""
+"""What a Replay commits beside its rows: the generator, the user's metadata, and notes."""
 
+import binascii
 import json
 from typing import Any
 
@@ -77,3 +78,26 @@ def _check_keys(value: Any, level: int = 0) -> None:
         value = list(value.values())
     for part in value if isinstance(value, list | tuple) else ():
         _check_keys(part, level + 1)
+
+
+def notes_to_json(node: Any) -> Any:
+    """Notes are JSON values and arrays, which an adapter keeps apart from the user's metadata."""
+    if isinstance(node, np.ndarray):
+        data = binascii.b2a_base64(node.tobytes(), newline=False).decode()
+        return {"base64": data, "dtype": node.dtype.str, "shape": list(node.shape)}
+    if isinstance(node, dict):
+        return {key: notes_to_json(part) for key, part in node.items()}
+    return [notes_to_json(part) for part in node] if isinstance(node, list | tuple) else node
+
+
+def notes_from_json(node: Any, path: str) -> dict[str, Any]:
+    def read(node: Any) -> Any:
+        if isinstance(node, dict) and "base64" in node:
+            data = binascii.a2b_base64(node["base64"])
+            return np.frombuffer(data, node["dtype"]).reshape(node["shape"])
+        return [read(part) for part in node] if isinstance(node, list) else node
+
+    try:
+        return {key: read(part) for key, part in node.items()}
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise DamageError(f"the header of {path} has no valid notes: {error!r}") from None

@@ -38,7 +38,7 @@ def explained(doing: str) -> Iterator[None]:
         raise kind(error.errno, message) from error
 
 
-def _sync(descriptor: int) -> None:
+def sync_file(descriptor: int) -> None:
     if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops at the drive's cache
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     else:
@@ -48,7 +48,7 @@ def _sync(descriptor: int) -> None:
 def sync_folder(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        _sync(descriptor)
+        sync_file(descriptor)
     finally:
         os.close(descriptor)
 
@@ -175,7 +175,7 @@ class Folder:
     def _sync_file(self, name: str) -> None:
         with self._syncing():
             if self.durable:
-                _sync(self._unsynced[name])
+                sync_file(self._unsynced[name])
             os.close(self._unsynced.pop(name))
 
     @contextmanager

@@ -1,0 +1,76 @@
+"""What the classic classes share."""
+
+import os
+from typing import Any, Self
+
+import numpy as np
+
+from mmreplay import opening
+from mmreplay.errors import ArgumentError
+from mmreplay.values import Array, as_array, cast, whole_number
+
+Path = str | os.PathLike[str] | None
+FLOAT64 = np.dtype(np.float64)
+
+
+class Adapter:
+    """Owns a store. What a class must remember beside the rows goes in `_notes`.
+
+    A commit can come at the start of any writing call and takes the notes as they are, so a class
+    changes them right after the call that they describe.
+    """
+
+    def __init__(self, kind: str, path: Path, seed: Any, capacity: int, **options: Any) -> None:
+        if path is not None:
+            _require_kind(path, kind)
+        self.replay = opening.open(path, capacity=capacity, seed=seed, **options)
+        self._handle = self.replay._handle
+        self._notes = self._handle.notes
+        self._notes["classic"] = kind
+
+    def close(self) -> None:
+        """Commits, and releases the store."""
+        self.replay.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _require_kind(path: Any, kind: str) -> None:
+    """Looks as a reader, because a writer would already apply its capacity."""
+    try:
+        existing = opening.open(path, "r")
+    except FileNotFoundError:
+        return
+    with existing:
+        found = existing._handle.notes.get("classic")
+        if existing.added and found != kind:
+            maker = "mmreplay.open" if found is None else f"classic.{found}"
+            raise ArgumentError(f"{existing.path} was written by {maker}, not by classic.{kind}")
+
+
+def shape_of(shape: Any, name: str) -> tuple[int, ...]:
+    return tuple(whole_number(n, name, 1) for n in (shape if np.iterable(shape) else [shape]))
+
+
+def flat(value: Any, size: int, name: str, dtype: np.dtype[Any] = FLOAT64) -> Array:
+    """`size` values in any shape, as one row."""
+    array = as_array(value, name)
+    if array.size != size:
+        raise ArgumentError(f"{name}: expected {size} value(s), got shape {array.shape}")
+    return cast(array, dtype, name).reshape(size)
+
+
+def single(value: Any, name: str, dtype: np.dtype[Any] = FLOAT64) -> Any:
+    """One value of `dtype`, from a scalar or from an array that holds just one."""
+    if (type(value), dtype.char) in _AS_THEY_ARE or (
+        type(value) is int and dtype.char == "B" and 0 <= value < 256
+    ):
+        return value
+    return flat(value, 1, name, dtype)[0]
+
+
+_AS_THEY_ARE = {(float, "d"), (np.float64, "d"), (bool, "?"), (np.float32, "f")}

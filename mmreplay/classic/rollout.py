@@ -1,0 +1,89 @@
+"""An on-policy buffer that fills once, is read, and is emptied."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from mmreplay.classic._adapter import FLOAT64, Adapter, Path, flat, single
+from mmreplay.values import Array, whole_number
+
+__all__ = ["ReplayBuffer"]
+
+_EXTRAS = ("v", "v_next", "max_v_next", "logprob", "done")
+
+
+class ReplayBuffer(Adapter):
+    def __init__(
+        self, max_len: int, obs_dim: int, action_dim: int, *, path: Path = None, seed: Any = None
+    ) -> None:
+        self.max_len = whole_number(max_len, "max_len", 1)
+        self._obs_dim = whole_number(obs_dim, "obs_dim", 1)
+        self._action_dim = whole_number(action_dim, "action_dim", 1)
+        self._has_warned = False
+        schema = {
+            "obs": ((self._obs_dim,), FLOAT64),
+            "action": ((self._action_dim,), FLOAT64),
+            "reward": ((), FLOAT64),
+            "extras": dict.fromkeys(_EXTRAS, ((), FLOAT64)),
+        }
+        super().__init__("rollout.ReplayBuffer", path, seed, self.max_len, schema=schema)
+
+    @property
+    def cur_ind(self) -> int:
+        return len(self.replay)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.replay) >= self.max_len
+
+    def add_entry(
+        self,
+        state: Any,
+        next_state: Any,
+        action: Any,
+        v: Any,
+        v_next: Any,
+        max_v_next: Any,
+        logprob: Any,
+        reward: Any,
+        done: Any,
+    ) -> None:
+        """When the buffer is full the entry is dropped, with a warning the first time."""
+        values = zip(_EXTRAS, (v, v_next, max_v_next, logprob, done), strict=True)
+        extras = {name: single(value, name) for name, value in values}
+        step = (
+            flat(state, self._obs_dim, "state"),
+            flat(action, self._action_dim, "action"),
+            single(reward, "reward"),
+            flat(next_state, self._obs_dim, "next_state"),
+        )
+        with self._handle.lock:
+            if not self.is_full:
+                self.replay.add(*step, bool(extras["done"]), extras=extras)
+            elif not self._has_warned:
+                self._has_warned = True
+                message = (
+                    f"the buffer is full at {self.max_len} entries; more are dropped until empty()"
+                )
+                warnings.warn(message, stacklevel=2)
+
+    def empty(self) -> None:
+        self.replay.clear()
+
+    def sample(self, num_samples: int) -> tuple[Array, ...]:
+        """(states, next_states, actions, vs, next_vs, max_next_vs, logprobs, rewards, dones).
+
+        Of distinct rows; or of all rows in order, if no more than `num_samples` are held.
+        """
+        count = whole_number(num_samples, "num_samples", 0)
+        with self._handle.lock:
+            held: Any = self.replay.ids
+            if not held:
+                widths = (self._obs_dim,), (self._obs_dim,), (self._action_dim,), *[()] * 6
+                return tuple(np.empty((0, *width)) for width in widths)
+            if count < len(held):
+                held = held.start + self._handle.rng.choice(len(held), count, replace=False)
+            batch = self.replay.get(held)
+        *values, dones = (batch.extras[name] for name in _EXTRAS)
+        return batch.obs, batch.next_obs, batch.action, *values, batch.reward, dones

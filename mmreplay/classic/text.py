@@ -1,0 +1,193 @@
+"""States of word vectors, each added after its action, with a set share of positive rewards."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mmreplay import kernel
+from mmreplay.classic import _text_files
+from mmreplay.classic._adapter import Adapter, Path, single
+from mmreplay.errors import ArgumentError, EmptyError
+from mmreplay.schema import Leaf
+from mmreplay.storage.rows import Steps
+from mmreplay.storage.writer import Writer
+from mmreplay.values import Array, absolute_path, one_of, real_number, whole_number
+
+__all__ = ["ReplayMemory"]
+
+_HALF = np.dtype(np.float16)
+_BLOCK_BYTES, _BLOCK_ROWS = 16 << 20, 1 << 16
+
+
+class ReplayMemory(Adapter):
+    """Each add is one row of the store, from the state before it to its own.
+
+    A row that has no state before it is not a transition. It holds its own state as obs, with an
+    unknown next_obs, and its terminal flag as `truncated`; so nothing ever draws it.
+    """
+
+    def __init__(self, args: Any, agent_mode: str, *, path: Path = None, seed: Any = None) -> None:
+        def setting(name: str) -> Any:
+            if not hasattr(args, name):
+                raise ArgumentError(f"args: expected an attribute {name}")
+            return getattr(args, name)
+
+        def number(name: str, low: int = 1) -> int:
+            return whole_number(setting(name), f"args.{name}", low)
+
+        if one_of(agent_mode, "agent_mode", ("act", "arg")) == "act":
+            shape = number("num_words"), number("word_dim", 0) + 2
+        else:
+            shape = number("context_len"), number("word_dim", 0) + number("dis_dim", 0) + 2
+        self.size, self.batch_size = number("replay_size"), number("batch_size")
+        self.priority = bool(setting("priority"))
+        self.positive_rate = real_number(setting("positive_rate"), "args.positive_rate", 0.0, 1.0)
+        to_load = (
+            absolute_path(setting("save_replay_name"), "args.save_replay_name")
+            if setting("load_replay")
+            else None
+        )
+        self._action, self._reward, self._state, self._terminal = self._leaves = (
+            Leaf("actions", (), np.dtype(np.uint8)),
+            Leaf("rewards", (), _HALF),
+            Leaf("states", shape, _HALF),
+            Leaf("terminals", (), np.dtype(bool)),
+        )
+        schema = {"obs": (shape, _HALF), "action": ((), np.uint8), "reward": ((), _HALF)}
+        super().__init__("text.ReplayMemory", path, seed, self.size, schema=schema, stack=None)
+        self._kinds = kernel.Tree(), kernel.Tree()  # mass 1 for positive rewards; for the others
+        self._indexed = 0
+        self._newest: tuple[int, Array | None] = (0, None)
+        try:
+            if to_load and self.replay.added:
+                message = f"{self.replay.path} is resumed, so {to_load} is not loaded over it"
+                warnings.warn(message, stacklevel=2)
+            elif to_load:
+                self.load(to_load)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def count(self) -> int:
+        return len(self.replay)
+
+    @property
+    def current(self) -> int:
+        return int(self.replay.added - self._notes.get("first", 0)) % self.size
+
+    def add(self, action: Any, reward: Any, state: Any, terminal: Any) -> None:
+        """`state` is the one after the action."""
+        action, reward = (
+            single(action, "action", self._action.dtype),
+            single(reward, "reward", _HALF),
+        )
+        state, terminal = (
+            self._state.convert(state),
+            single(terminal, "terminal", self._terminal.dtype),
+        )
+        with self._handle.lock:
+            before = self._state_before()
+            if before is None:
+                self.replay.add(state, action, reward, None, False, terminal)
+            else:
+                self.replay.add(before, action, reward, state, terminal)
+            self._newest = self.replay.added, None if terminal else state.copy()
+
+    def _state_before(self) -> Array | None:
+        held = self.replay.ids
+        if not held:
+            return None
+        if self._newest[0] == held.stop:
+            return self._newest[1]
+        state: Array = self._read("states", held[-1:])[0]
+        return None if self._read("terminals", held[-1:])[0] else state
+
+    def _read(self, name: str, ids: range) -> Array:
+        """One of the arrays that the hand-written class keeps."""
+        fields = {"actions": "action", "rewards": "reward", "states": ("obs", "next_obs")}
+        batch = self.replay.get(ids, fields=fields.get(name, ()))
+        if name == "states":
+            return np.where(batch.has_next_obs[:, None, None], batch.next_obs, batch.obs)
+        found: Array = (
+            batch.terminated | batch.truncated if name == "terminals" else getattr(batch, name[:-1])
+        )
+        return found
+
+    def reset(self) -> None:
+        self._handle.write(partial(self._replace, None))
+
+    def _replace(self, steps: Steps | None, writer: Writer) -> None:
+        """One writing call, so that no commit can fall between dropping and adding."""
+        rows = None if steps is None else writer.lay_out(steps)
+        writer.clear()
+        self._notes["first"] = writer.store.log.stop
+        if rows:
+            writer.append(*rows)
+
+    def getMinibatch(self) -> tuple[Array, ...]:
+        """(prestates, actions, rewards, poststates, terminals), drawn with replacement."""
+        with self._handle.lock:
+            self._index()
+            rng, (positive, others) = self._handle.rng, (tree.total() for tree in self._kinds)
+            if not positive + others:
+                raise EmptyError("cannot sample: no row has a predecessor in its episode yet")
+            if self.priority and positive and others:
+                wanted = int(self.positive_rate * self.batch_size)
+            else:
+                wanted = int(rng.binomial(self.batch_size, positive / (positive + others)))
+            counts = zip(self._kinds, (wanted, self.batch_size - wanted), strict=True)
+            ids = np.concatenate([tree.find(rng.random(n)) for tree, n in counts if n])
+            batch = self.replay.get(rng.permutation(ids))
+        return (
+            batch.obs.astype(np.float64),
+            batch.action,
+            batch.reward,
+            batch.next_obs,
+            batch.terminated,
+        )
+
+    def _index(self) -> None:
+        """Files the new rows under their kinds. The oldest row's predecessor has left."""
+        held = self.replay.ids
+        start = min(held.start + 1, held.stop)
+        for tree in self._kinds:
+            tree.cover(start, held.stop, 0.0)
+        for at in range(max(start, self._indexed), held.stop, _BLOCK_ROWS):
+            batch = self.replay.get(range(at, min(at + _BLOCK_ROWS, held.stop)), fields="reward")
+            for tree, kind in zip(
+                self._kinds, (batch.reward > 0, ~(batch.reward > 0)), strict=True
+            ):
+                tree.set(batch.ids, (kind & batch.has_next_obs).astype(np.float32), False)
+        self._indexed = held.stop
+
+    def save(self, fname: str | os.PathLike[str], size: int) -> None:
+        """Writes the oldest `size` rows to one .npz file of exactly this name, atomically."""
+        with self._handle.lock:
+            ids = self.replay.ids[: whole_number(size, "size", 0)]
+            step = max(1, _BLOCK_BYTES // self._state.size)
+
+            def blocks(name: str) -> Iterator[Array]:
+                return (self._read(name, ids[at : at + step]) for at in range(0, len(ids), step))
+
+            _text_files.save(absolute_path(fname, "fname"), len(ids), self._leaves, blocks)
+
+    def load(self, fname: str | os.PathLike[str]) -> None:
+        """Replaces the contents with those of a saved file, or of an old pickle of the arrays."""
+        path = absolute_path(fname, "fname")
+        if not os.path.exists(path):
+            warnings.warn(f"{path} does not exist, so nothing was loaded", stacklevel=2)
+            return
+        actions, rewards, states, ends = _text_files.load(path, self._leaves).values()
+        count = len(ends)
+        follows = np.concatenate([[False], ~ends[:-1]])[:count]
+        before, streams = states[np.arange(count) - follows], np.zeros(count, np.int64)
+        flags = ends & follows, ends & ~follows
+        steps = Steps(
+            count, before, actions, rewards, states, *flags, None, streams, has_next_obs=follows
+        )
+        self._handle.write(partial(self._replace, steps))
