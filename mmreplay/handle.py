@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 
 from mmreplay import kernel, state
-from mmreplay.errors import ArgumentError, CastError, ClosedError, DamageError, ReadOnlyError
+from mmreplay.errors import (
+    ArgumentError,
+    CastError,
+    ClosedError,
+    DamageError,
+    ReadOnlyError,
+    StorageError,
+)
 from mmreplay.sampling.samplers import Sampler
 from mmreplay.sampling.selector import Selector
 from mmreplay.storage.snapshot import snapshot
@@ -40,14 +47,14 @@ class Handle:
         self.metadata = _stored_metadata(store)
         self.notes = state.notes_from_json(store.header.state.get("notes", {}), store.path)
         self.selector = Selector(store, sampler)
-        self._follows_sampler = sampler is None
+        self.follows_sampler = sampler is None
         self.writer = writer
         self.try_add: Callable[..., bool] = _decline
         self._store: Store | None = store
         self._cleanup = cleanup
         self._is_writing = False
         self._inherited = False  # the store shows a parent's uncommitted rows
-        self._forks = 0
+        self.forks = 0
         with _forking:
             _handles.add(self)
 
@@ -101,7 +108,7 @@ class Handle:
 
     def set_sampler(self, sampler: Sampler) -> None:
         with self.lock:
-            self.selector.sampler, self._follows_sampler = sampler, False
+            self.selector.sampler, self.follows_sampler = sampler, False
 
     def snapshot(self, dest: str) -> None:
         def commit_and_copy(writer: Writer) -> None:
@@ -123,14 +130,15 @@ class Handle:
             store = self.store
             if self.writer is not None:
                 return False
-            start, stop = store.log.start, store.log.stop
+            lineage, start, stop = store.header.lineage, store.log.start, store.log.stop
             if self._inherited:
                 store = Store(store.path, store.threads)
             if not store.refresh():
                 return False
             self._store, self._inherited = store, False
-            self.selector.priorities.follow(store, store.log.start < start or store.log.stop < stop)
-            if self._follows_sampler:
+            went_back = store.log.start < start or store.log.stop < stop
+            self.selector.priorities.follow(store, went_back or store.header.lineage != lineage)
+            if self.follows_sampler:
                 self.selector.sampler = Selector(store, None).sampler
             self.metadata = _stored_metadata(store)
             return True
@@ -144,6 +152,14 @@ class Handle:
             try:
                 if writer is not None and self._cleanup is None and not writer.folder.failure:
                     self.write(self._commit_last, commit_if_due=False)
+            except StorageError as error:
+                lost = store.log.stop - store.header.added
+                raise StorageError(
+                    error.errno,
+                    f"{self.path} was closed without its last commit, which costs {lost} "
+                    f"transitions and any other changes since the one before: "
+                    f"{error.__cause__ or error}. To be able to retry, call commit() first.",
+                ) from error
             finally:
                 self._store, self.writer, self.try_add = None, None, _decline
                 self.selector.priorities.unload()
@@ -160,14 +176,10 @@ class Handle:
             self._commit(writer, _stored_metadata(writer.store))
             raise CastError(f"{error}. All else was committed.") from None
 
-    def before_fork(self) -> None:
-        self.lock.__enter__()
-        self._forks += 1
-
     def enter_child(self) -> None:
         self.lock.forget_waiters()
         self.lock.__exit__()
-        self.rng = state.child_generator(self.rng, self._forks)
+        self.rng = state.child_generator(self.rng, self.forks)
         self._cleanup = None
         if self.writer is not None:
             self.writer.folder.close()
@@ -194,9 +206,20 @@ _forking = threading.RLock()
 def _before_fork() -> None:
     """Waits for every call to finish, so that the child starts from a whole state."""
     _forking.acquire()
-    for handle in list(_handles):
-        handle.before_fork()
+    handles = list(_handles)
+    while len(_paused) < len(handles):
+        # Waiting for one lock while holding another could deadlock with a user's callback.
+        handle = handles[len(_paused)]
+        if not _paused:
+            handle.lock.__enter__()
+        elif not handle.lock.enter_if_free():
+            handles.insert(0, handles.pop(len(_paused)))
+            while _paused:
+                _paused.pop().lock.__exit__()
+            continue
         _paused.append(handle)
+    for handle in handles:
+        handle.forks += 1
 
 
 def _after_fork(in_child: bool) -> None:

@@ -49,7 +49,15 @@ def repair(path: str, dest: str) -> Report:
     state.generator_from_json(source.header.state.get("generator"), source.path)
     with staged(absolute_path(dest, "dest")) as (stage, lock):
         store = Store(stage)
-        store.header = replace(source.header, start=0, added=0, streams=0, segments=[], journals={})
+        store.header = replace(
+            source.header,
+            lineage=store.header.lineage,
+            start=0,
+            added=0,
+            streams=0,
+            segments=[],
+            journals={},
+        )
         store.log = store.columns.new_log(1)
         writer = Writer(store, Folder(stage), lock, None)
         old, new = Priorities(source), Priorities(store)

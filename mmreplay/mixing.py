@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,24 +98,44 @@ class Mix:
         for replay, share, size in zip(self.replays, shares, sizes, strict=True):
             if share and not size:
                 raise EmptyError(f"cannot sample: {replay.path} is empty, and has a share")
-        with self.replays[0]._handle.lock:
-            counts = self._counts(count, shares, rng or self.replays[0]._handle.rng)
-
-        parts = []
-        for index in np.flatnonzero(counts).tolist():
-            part = draw(self.replays[index], int(counts[index]), beta=beta, rng=rng)
-            part.source = np.full(len(part), index)
+        generators = [replay._handle.rng for replay in self.replays] if rng is None else [rng]
+        before = [generator.bit_generator.state for generator in generators]
+        try:
+            parts, shares = self._parts(
+                count, shares, generators[0], partial(draw, beta=beta, rng=rng)
+            )
+        except Exception:
+            for generator, saved in zip(generators, before, strict=True):
+                generator.bit_generator.state = saved
+            raise
+        for part in parts:
             if part.probabilities is None:
-                part.probabilities = np.full(len(part), 1 / sizes[index])
+                part.probabilities = 1 / sizes[part.source]
             if part.extras is not None:
                 part.extras = {k: part.extras[k] for k in self._shared_extras if k in part.extras}
             part.weights = None
-            parts.append(part)
         batch = Batch(
             *(_join([getattr(p, f.name) for p in parts]) for f in dataclasses.fields(Batch))
         )
         self._weigh(batch, sizes, shares, beta)
         return batch
+
+    def _parts(
+        self, count: int, shares: Array, rng: "np.random.Generator", draw: Callable[..., Batch]
+    ) -> tuple[list[Batch], Array]:
+        """By size, a store that cannot give its rows yet is left out, and the shares say so."""
+        with self.replays[0]._handle.lock:
+            counts, parts = self._counts(count, shares, rng), []
+        for index in np.flatnonzero(counts).tolist():
+            try:
+                parts.append(draw(self.replays[index], int(counts[index])))
+            except EmptyError as error:
+                others = np.where(np.arange(len(shares)) == index, 0, shares)
+                if self._shares is not None or not others.any():
+                    raise EmptyError(f"{self.replays[index].path}: {error}") from None
+                return self._parts(count, others / others.sum(), rng, draw)
+            parts[-1].source = np.full(counts[index], index)
+        return parts, shares
 
     def _counts(self, count: int, shares: Array, rng: "np.random.Generator") -> Array:
         if self._shares is None:

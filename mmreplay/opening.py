@@ -45,7 +45,9 @@ class _Settings:
         if self.declared is not None and header.columns.schema is None:
             header.declared = self.declared
         header.capacity = self.capacity or header.capacity
-        header.stack = header.stack if self.stack == "auto" else self.stack
+        header.stack = (
+            header.stack if self.stack == "auto" and header.columns.schema else self.stack
+        )
         header.codec = header.codec if self.codec == "auto" else self.codec
 
 

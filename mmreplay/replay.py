@@ -146,7 +146,7 @@ class Replay:
 
     def clear(self) -> None:
         """Drops every transition. The schema and metadata stay, and ids go on counting."""
-        self._handle.write(lambda writer: writer.clear())
+        self._handle.write(lambda writer: writer.clear(), commit_if_due=False)
 
     def close(self) -> None:
         """Commits, and releases the store even if that fails. Closing twice does nothing."""
@@ -397,7 +397,8 @@ class Replay:
                 "a writer cannot be pickled or copied. Pass its path, or a reader of it: "
                 'mmreplay.open(path, "r").'
             )
-        return open_reader, (self._handle.path, self._handle.store.threads, None, self.sampler)
+        sampler = None if self._handle.follows_sampler else self.sampler
+        return open_reader, (self._handle.path, self._handle.store.threads, None, sampler)
 
     def __repr__(self) -> str:
         if self.closed:

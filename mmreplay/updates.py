@@ -29,8 +29,11 @@ def append(selector: Selector, steps: Steps, priority: Any, writer: Writer) -> N
     values = priorities.checked(given, rows.chosen.shape, "priority")
     selector.priorities.tree(store)  # loading can fail
     first = store.log.stop
-    writer.append(rows, columns)
-    selector.priorities.update(store, np.arange(first, store.log.stop), values, own=False)
+    try:
+        writer.append(rows, columns)
+    finally:  # Ctrl-C may leave some of the rows
+        ids = np.arange(first, store.log.stop)
+        selector.priorities.update(store, ids, values[: len(ids)], own=False)
 
 
 def write_back(ids: Ids, values: Any, writer: Writer) -> None:

@@ -165,11 +165,11 @@ class Model:
             if i in self.ids:
                 self.rows[i] = self.rows[i]._replace(extras={"state": state})
 
-    def masses(self, sampler):
-        held = [self.priorities[i] for i in self.ids]
+    def masses(self, sampler, among):
+        held = [self.priorities[i] for i in among]
         if sampler.rank_based:
             ranked = list(enumerate(sorted(held, reverse=True), 1))
             found = [np.mean([r**-sampler.alpha for r, q in ranked if q == p]) for p in held]
         else:
             found = [(p + sampler.epsilon) ** sampler.alpha for p in held]
-        return dict(zip(self.ids, found, strict=True))
+        return dict(zip(among, found, strict=True))

@@ -136,3 +136,45 @@ def test_a_commit_from_a_signal_handler_in_the_middle_of_another_is_refused(new,
         replay.commit()
     replay.close()
     assert len(new()) == 3
+
+
+def test_an_orphaned_child_keeps_its_rows_when_a_new_writer_resumes(path, new):
+    code = """
+        replay = mmreplay.open(sys.argv[1], commit_every=None)
+        for value, count in ((1, 10), (2, 10_000)):
+            replay.commit()
+            rows = np.full((count, 30), value)
+            replay.extend(rows, rows[:, 0], rows[:, 0], rows, False)
+        if not os.fork():
+            print(replay.column("action", [3000]), flush=True)
+            sys.stdin.readline()
+            print(replay.column("action", [3000]), flush=True)
+        os._exit(0)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(python(code, path), cwd=ROOT, **pipes) as writer:
+        assert writer.stdout.readline() == "[2]\n" and writer.wait() == 0
+        with new() as replay:
+            replay.extend([[3] * 30] * 5000, [3] * 5000, [3] * 5000, None, False)
+        assert writer.communicate("\n")[0] == "[2]\n"
+
+
+def test_a_fork_does_not_deadlock_with_a_callback_that_uses_another_store():
+    code = """
+        import threading, time
+        a, b = mmreplay.open(None), mmreplay.open(None)
+        for first, second in ((a, b), (b, a)):
+            first.add(0, 0, 0, 0, False)
+            entered = threading.Event()
+            def slowly(rewards):
+                entered.set()
+                time.sleep(0.1)
+                return rewards * len(second)
+            thread = threading.Thread(target=lambda: first.sample(1, reward_transform=slowly))
+            thread.start()
+            entered.wait()
+            if not os.fork():
+                os._exit(len(first))
+            print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run(code).split() == ["1", "1"]

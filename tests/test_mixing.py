@@ -79,3 +79,10 @@ def test_a_store_that_starts_empty_is_checked_when_it_fills(stores, new):
 def test_bad_shares_are_refused(stores, shares):
     with pytest.raises(ValueError, match="shares"):
         mmreplay.mix(stores, shares)
+
+
+def test_by_size_a_store_that_has_no_window_yet_is_left_out(stores):
+    mix = mmreplay.mix(stores)
+    assert not any(mix.sample_sequences(16, 20).source.any() for _ in range(20))
+    with pytest.raises(mmreplay.EmptyError, match="store: cannot draw"):
+        mmreplay.mix(stores, [1, 1]).sample_sequences(16, 20)

@@ -221,10 +221,12 @@ class Machine(RuleBasedStateMachine):
         self.model, self.world, self.sampler = copy.deepcopy(state)
         assert self.next_draws() == draws
 
-    def check_draws(self, draw, allowed):
+    def check_draws(self, draw, allowed, among):
         """`draw(count, **options)` reaches exactly the allowed ids. Returns one batch of them."""
         prioritized = self.sampler != mmreplay.Uniform()
-        masses = self.model.masses(self.sampler) if prioritized else dict.fromkeys(allowed, 1)
+        masses = (
+            self.model.masses(self.sampler, among) if prioritized else dict.fromkeys(allowed, 1)
+        )
         allowed = [i for i in allowed if masses[i]]
         with pytest.raises(mmreplay.EmptyError):
             draw(len(allowed) + 1, replace=not allowed)
@@ -250,7 +252,7 @@ class Machine(RuleBasedStateMachine):
         allowed = self.model.drawable(view["history"])
         allowed = [i for i in allowed if not full or self.model.has_full_window(i, view["n_step"])]
         batch, ids = self.check_draws(
-            partial(self.replay.sample, full_windows=full, **view), allowed
+            partial(self.replay.sample, full_windows=full, **view), allowed, self.model.ids
         )
         if ids:
             assert_batch(batch, [self.model.transition(i, **view) for i in ids])
@@ -260,8 +262,9 @@ class Machine(RuleBasedStateMachine):
     @rule(view=views, window=windows)
     def sample_sequences(self, view, window):
         allowed = self.model.starts(**window, history=view["history"])
+        among = self.model.starts(**window | {"pad": True}, history=None)
         batch, ids = self.check_draws(
-            partial(self.replay.sample_sequences, **window, **view), allowed
+            partial(self.replay.sample_sequences, **window, **view), allowed, among
         )
         options = {"length": window["length"], "cross_runs": window["cross_runs"], **view}
         if ids:

@@ -103,7 +103,8 @@ class ReplayMemory(Adapter):
         if not held:
             return None
         if self._newest[0] == held.stop:
-            return self._newest[1]
+            cached: Array | None = self._newest[1]
+            return cached
         state: Array = self._read("states", held[-1:])[0]
         return None if self._read("terminals", held[-1:])[0] else state
 

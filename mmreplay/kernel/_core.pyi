@@ -34,6 +34,7 @@ class Mutex:
     def __exit__(
         self, kind: object = None, error: object = None, trace: object = None, /
     ) -> None: ...
+    def enter_if_free(self) -> bool: ...
     def forget_waiters(self) -> None:
         """For a forked child, in which the waiting threads do not exist."""
 
@@ -83,6 +84,9 @@ class Rule:
         cross_runs: bool = False,
         episode_start: bool = False,
     ) -> None: ...
+    @property
+    def starts(self) -> tuple[int, bool] | None:
+        """`stride` and `episode_start`, if they rule anything out. That never changes for an id."""
 
 class Log:
     def __init__(
@@ -208,6 +212,8 @@ class Tree:
     def set(self, ids: _Ids, priorities: NDArray[np.float32], mark: bool) -> float:
         """Sets those in the range, and returns their highest. `mark` notes them as changed."""
     def get(self, ids: _Ids) -> NDArray[np.float32]: ...
+    def exclude(self, ids: _Ids) -> None:
+        """From now on these have no mass and no rank, whatever is set."""
     def changed(self) -> _Ids: ...
     def forget_changes(self) -> None: ...
     def total(self) -> float: ...

@@ -154,6 +154,7 @@ cdef extern from "tree.h" nogil:
     void mm_tree_configure(mm_tree *, double alpha, double epsilon, bool ranked)
     bool mm_tree_cover(mm_tree *, int64_t start, int64_t stop, float priority)
     void mm_tree_set(mm_tree *, const int64_t *ids, const float *priorities, size_t n, bool mark)
+    void mm_tree_exclude(mm_tree *, const int64_t *ids, size_t n)
     bool mm_tree_build(mm_tree *)
     void mm_tree_free(mm_tree *)
     mm_chunk *mm_chunk_of(const mm_tree *, int64_t id)

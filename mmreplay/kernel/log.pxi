@@ -12,6 +12,10 @@ cdef class Rule:
                   bint sequence=False, bint cross_runs=False, bint episode_start=False):
         self.c = mm_rule(history, ahead, span, stride, sequence, cross_runs, episode_start)
 
+    @property
+    def starts(self):
+        return (self.c.stride, self.c.episode_start) if self.c.stride > 1 or self.c.episode_start else None
+
 
 def discounted_sums(cnp.ndarray rewards not None, double gamma):
     cdef const float *values = <float *> items(rewards, cnp.NPY_FLOAT32)

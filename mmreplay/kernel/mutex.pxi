@@ -44,5 +44,11 @@ cdef class Mutex:
             self.owner, self.depth, self.queue = waiter.thread, 1, waiter.behind
             PyThread_release_lock(waiter.turn)
 
+    def enter_if_free(self):
+        if self.depth and self.owner != <long> PyThread_get_thread_ident():
+            return False
+        self.__enter__()
+        return True
+
     def forget_waiters(self):
         self.queue = NULL

@@ -198,6 +198,7 @@ void mm_tree_set(mm_tree *tree, const int64_t *ids, const float *priorities, siz
         if (ids[i] < tree->start || ids[i] >= tree->stop) continue;
         mm_chunk *chunk = mm_chunk_of(tree, ids[i]);
         const size_t slot = (size_t)(ids[i] % MM_CHUNK);
+        if (chunk->leaves[slot] < 0) continue;
         const float priority = priorities[i] > 0 ? priorities[i] : 0;
         const uint32_t offset = key_offset(tree);
         const uint32_t touched = lesser(bits_of(chunk->leaves[slot]) - offset, bits_of(priority) - offset);
@@ -209,6 +210,13 @@ void mm_tree_set(mm_tree *tree, const int64_t *ids, const float *priorities, siz
         if (!many) recompute_above(tree, index_of(tree, ids[i]));
     }
     if (many && has_sums(tree)) recompute_top(tree->top, tree->width);
+}
+
+void mm_tree_exclude(mm_tree *tree, const int64_t *ids, size_t n) {
+    for (size_t i = 0, end; i < n; i = end) {
+        for (end = i + 1; end < n && ids[end] == ids[end - 1] + 1;) end++;
+        if (ids[i] >= tree->start && ids[end - 1] < tree->stop) fill(tree, ids[i], ids[end - 1] + 1, ABSENT);
+    }
 }
 
 static void free_ranks(mm_tree *tree) {

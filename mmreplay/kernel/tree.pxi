@@ -69,7 +69,10 @@ cdef class Tree:
             mm_tree_set(&self.c, values, priorities, n, mark)
         return highest
 
-    cdef inline float leaf(self, int64_t id) except -1:
+    def exclude(self, cnp.ndarray ids not None):
+        mm_tree_exclude(&self.c, int64s(ids), cnp.PyArray_SIZE(ids))
+
+    cdef inline float leaf(self, int64_t id) except? -2:
         if not self.c.start <= id < self.c.stop:
             raise IndexError(id)
         return mm_chunk_of(&self.c, id).leaves[id % MM_CHUNK]

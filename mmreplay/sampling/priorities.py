@@ -47,6 +47,7 @@ class Priorities:
     def __init__(self, store: Store) -> None:
         self.highest = _stored_highest(store)
         self._tree: kernel.Tree | None = None
+        self._starts: tuple[tuple[int, bool], kernel.Tree] | None = None
         self._mark: Mark | None = None  # how much of the journal the tree reflects
         self._logged = 0  # the ids below this are in the journal
         self._is_behind = False
@@ -58,12 +59,32 @@ class Priorities:
         self._tree.cover(store.log.start, store.log.stop, self.highest)
         return self._tree
 
+    def tree_of_starts(self, store: Store, starts: tuple[int, bool]) -> kernel.Tree:
+        """A second tree, of only the ids at which a stride or `episode_starts` lets windows begin.
+
+        The others are never drawn, so they keep the highest priority, and would swamp rejection.
+        """
+        whole, log = self.tree(store), store.log
+        tree = self._starts[1] if self._starts and self._starts[0] == starts else kernel.Tree()
+        rule = kernel.Rule(stride=starts[0], episode_start=starts[1], sequence=True)
+        known, self._starts = max(tree.stop, log.start), None
+        tree.cover(log.start, log.stop, 0.0)
+        for at in range(known, log.stop, RECORD_ROWS):
+            ids = np.arange(at, min(at + RECORD_ROWS, log.stop))
+            allowed = log.drawable(ids, rule)
+            tree.exclude(ids[~allowed])
+            tree.set(ids[allowed], whole.get(ids[allowed]), False)
+        self._starts = starts, tree
+        return tree
+
     def update(self, store: Store, ids: Ids, priorities: NDArray[np.float32], own: bool) -> None:
         self.highest = max(self.highest, self.tree(store).set(ids, priorities, not own))
+        if self._starts:
+            self._starts[1].set(ids, priorities, False)
         self._is_own |= own
 
     def unload(self) -> None:
-        self._tree = None
+        self._tree = self._starts = None
 
     def distrust(self) -> None:
         """For a forked child: the tree may hold changes that its parent never commits."""
@@ -71,7 +92,7 @@ class Priorities:
 
     def follow(self, store: Store, went_back: bool) -> None:
         """Notes that a reader has moved to another commit."""
-        self._is_behind = True
+        self._is_behind, self._starts = True, None
         if went_back:
             self._tree, self._is_own = None, False
         self.highest = max(_stored_highest(store), self.highest if self._is_own else 0.0)

@@ -59,7 +59,9 @@ class Selector:
         sampler, log = self.sampler, store.log
         if not isinstance(sampler, Prioritized):
             return (draws.draw if replace else draws.draw_distinct)(log, rule, count, rng), None
-        masses = masses_of(self.priorities.tree(store), sampler)
+        starts, priorities = rule.starts, self.priorities
+        tree = priorities.tree_of_starts(store, starts) if starts else priorities.tree(store)
+        masses = masses_of(tree, sampler)
         if replace:
             ids = draws.draw(log, rule, count, rng, masses, sampler.stratified)
         else:

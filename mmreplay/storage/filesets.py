@@ -122,14 +122,14 @@ class FileSet(kernel.Files):
         self.prepare(sizes, growing=not self.sealed)
         self.settle(self.rows, sizes, sums)
 
-    def resume(self, folder: Folder) -> None:
-        """Cuts off what a killed writer left uncommitted, or seals the set if it is shared."""
+    def resume(self) -> None:
+        """Seals the set if it is shared, or if a killed writer left uncommitted bytes in it.
+
+        Those are never overwritten, because that writer's forked children may still read them.
+        """
         with explained(f"inspect {self.paths[0]}"):
-            found = [(name, n, os.stat(f"{folder.path}/{name}")) for name, n in self.files()]
-        self.sealed |= any(stat.st_nlink > 1 for _, _, stat in found)
-        for name, size, stat in found:
-            if stat.st_size > size and not self.sealed:
-                folder.truncate(name, size)
+            found = [(size, os.stat(f"{self.folder}/{name}")) for name, size in self.files()]
+        self.sealed |= any(stat.st_nlink > 1 or stat.st_size > size for size, stat in found)
 
     def _require_size(self, path: str, size: int) -> None:
         if not size:

@@ -19,6 +19,7 @@ _ADVICE = {
     errno.EFBIG: "Nothing committed is lost. Raise the limit on file sizes, then repeat the call.",
     errno.EIO: "Nothing committed has been changed. Check the disk, then run `mmreplay verify`.",
     errno.ENODEV: "This file system cannot map files into memory; keep the store on a local disk.",
+    errno.ENOMEM: "The process may be out of memory maps; on Linux, raise vm.max_map_count.",
     errno.EROFS: 'The file system is read-only; open the store with mode="r".',
     errno.EACCES: 'Check the permissions. Reading with mode="r" needs no right to write.',
 }
@@ -125,11 +126,6 @@ class Folder:
         if not is_durable:
             self.write(name, 0, b"")  # puts it among the files to sync
         return True
-
-    def truncate(self, name: str, size: int) -> None:
-        path = os.path.join(self.path, name)
-        with explained(f"truncate {path}"):
-            os.truncate(path, size)
 
     def sync(self) -> None:
         """Makes every file written so far durable, under its name."""

@@ -55,8 +55,13 @@ class SetInfo:
     framings: tuple[Framing, ...] = ()
 
 
+def new_lineage() -> str:
+    return os.urandom(8).hex()
+
+
 @dataclass
 class Header:
+    lineage: str = field(default_factory=new_lineage)
     capacity: int | None = None
     codec: str = "auto"
     stack: Any = "auto"
@@ -74,6 +79,7 @@ class Header:
         document = {
             "format": FORMAT,
             "version": VERSION,
+            "lineage": self.lineage,
             "capacity": self.capacity,
             "start": self.start,
             "added": self.added,
@@ -159,6 +165,7 @@ def _parse(document: dict[str, Any]) -> Header:
     columns = Columns(schema or None, _typed(document["screens"], list))
     capacity = document["capacity"]
     header = Header(
+        lineage=_typed(document["lineage"], str),
         capacity=None if capacity is None else _integer(capacity, 1, MAX_ID),
         codec=CODECS[CODECS.index(document["codec"])],
         stack=_stack(document["stack"]),

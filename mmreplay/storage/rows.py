@@ -121,6 +121,6 @@ def _first(first: Any, count: int | None, n: int) -> NDArray[np.int8]:
     if count is not None and isinstance(first, list | tuple) and any(f is None for f in first):
         stated = as_flags([False if f is None else f for f in first], count, "first")
         return np.where([f is None for f in first], -1, stated).astype(np.int8)
-    if count is not None and np.ndim(first) == 0:
+    if count is not None and as_array(first, "first").ndim == 0:
         return np.full(n, as_flags(first, None, "first")[0], np.int8)
     return as_flags(first, count, "first").astype(np.int8)

@@ -1,12 +1,14 @@
 """Copying a commit to another folder: sealed files by hard link, and the rest byte by byte."""
 
+import os
 from dataclasses import replace
 
+from mmreplay.errors import DamageError
 from mmreplay.progress import Advance, progress
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.filesets import FileSet, new_name
-from mmreplay.storage.folder import Folder
-from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME, SetInfo
+from mmreplay.storage.folder import Folder, explained
+from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME, SetInfo, new_lineage
 from mmreplay.storage.staging import staged
 from mmreplay.storage.store import Store
 
@@ -26,6 +28,7 @@ def snapshot(store: Store, dest: str, is_durable: bool = True) -> None:
 
 def restore(source: Store, folder: Folder) -> None:
     """Commits the commit of `source` in a locked folder. Opening it then sweeps the old files."""
+    _require_intact(source, folder.path)
     try:
         header = _transfer(source, folder, True)
         folder.sync()
@@ -34,6 +37,21 @@ def restore(source: Store, folder: Folder) -> None:
             folder.remove(name)
         raise
     folder.replace(HEADER_NAME, DRAFT_NAME, header)
+
+
+def _require_intact(source: Store, path: str) -> None:
+    """Checks the files that would be linked, but for those that the store already shares."""
+    with explained(f"compare {source.path} with {path}"), os.scandir(path) as entries:
+        shared = {(entry.stat().st_dev, entry.stat().st_ino) for entry in entries}
+        for files in source.file_sets():
+            for index, size in enumerate(files.stored() if files.sealed else ()):
+                found = os.stat(files.paths[index]) if size else None
+                if (
+                    found
+                    and (found.st_dev, found.st_ino) not in shared
+                    and files.damaged_blocks(index)
+                ):
+                    raise DamageError(f"{files.paths[index]} is damaged, so nothing was restored")
 
 
 def _transfer(store: Store, folder: Folder, is_durable: bool) -> bytes:
@@ -53,6 +71,7 @@ def _transfer(store: Store, folder: Folder, is_durable: bool) -> bytes:
 
         return replace(
             header,
+            lineage=new_lineage(),
             segments=[bring(info, header.columns) for info in header.segments],
             journals={k: [bring(i, None) for i in pieces] for k, pieces in header.journals.items()},
         ).encode()

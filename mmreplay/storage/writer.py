@@ -53,7 +53,7 @@ class Writer:
         self._sweep()
         for files in self.store.file_sets():
             if not files.sealed:
-                files.resume(self.folder)
+                files.resume()
         log, capacity = self.store.log, self.appender.capacity
         log.set_segments(log.segments, max(log.start, log.stop - capacity), log.stop)
 
@@ -69,13 +69,13 @@ class Writer:
         trees: Any = columns.schema or dict.fromkeys(schemas.FIELDS, ())
         obs, action, reward, extras = (schemas.build(trees[f], slot) for f in schemas.FIELDS)
         next_obs = schemas.build(trees["obs"], partial(slot, prefix="next_"))
-        self._framer = Framer(store) if columns.schema else None
         appender = kernel.Appender(store.log, (obs, next_obs, action, reward, extras), slots)
         appender.capacity = store.header.capacity or MAX_ID
         appender.deadline = self._deadline
         if store.segments:
             appender.enter_segment(sum(store.segments[-1].sizes()), False)
         self.appender = appender
+        self._framer = Framer(store) if columns.schema else None  # last: it marks this as done
 
     @property
     def commit_is_due(self) -> bool:
@@ -115,7 +115,7 @@ class Writer:
                     if can_write:
                         self._flush_if_due()
                 except StorageError:
-                    if not position:
+                    if not position or self.folder.failure:
                         raise
                     can_write = False  # the rest waits in memory, and the next call reports this
                 self._allow_rows()
@@ -207,6 +207,8 @@ class Writer:
             segment.sealed = True
         log.set_segments(log.segments, log.stop, log.stop)
         self._evict()
+        for name in self.store.journals.keys() - {STREAMS_JOURNAL}:
+            del self.store.journals[name]
 
     def seal_for_sharing(self) -> None:
         """Seals the open file sets that a snapshot had better link than copy."""

@@ -61,7 +61,7 @@ def test_masked_copies_the_waiting_screen_and_refuses_bad_steps_whole():
 
 
 def vector_steps(count):
-    """Three environments; at every ninth step, one of them shows a stack that follows from nothing."""
+    """Three environments; at every ninth step, one shows a stack that follows from nothing."""
     frames = moving_frames(3 * (count + 4), (20, 22)).reshape(3, -1, 20, 22)
     stacks = [np.moveaxis(frames[:, t : t + 4], 1, -1).copy() for t in range(count + 1)]
     for t in range(count):

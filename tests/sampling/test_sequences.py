@@ -198,3 +198,14 @@ def test_full_windows_have_all_steps_or_terminate(new):
 def test_an_unknown_option_is_named(three_episodes):
     with pytest.raises(TypeError, match="n_steps"):
         three_episodes.sample(1, n_steps=3)
+
+
+def test_rows_between_strides_take_no_part_in_priorities(new):
+    replay = new(sampler=mmreplay.Prioritized(1, 0), capacity=30)
+    add_episode(replay, range(21))
+    replay.update_priorities([0, 10], [1e-9, 3e-9])
+    assert set(replay.sample_sequences(99, 5, stride=10).probabilities.round(6)) == {0.25, 0.75}
+    add_episode(replay, range(20, 36))
+    replay.update_priorities([10, 20, 21, 30], [1, 1, 50, 2])
+    ids, counts = starts(replay, 5, stride=10)
+    assert ids.tolist() == [10, 20, 30] and chisquare(counts, [750, 750, 1500]).pvalue > 0.001

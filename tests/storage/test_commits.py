@@ -176,3 +176,26 @@ def test_a_reader_stays_at_its_commit_if_a_refresh_meets_damage(new, path):
     with pytest.raises(mmreplay.DamageError, match=r"\.link"):
         reader.refresh()
     assert reader.get(reader.ids, n_step=9).next_obs.tolist() == [3, 3, 3]
+
+
+def failing(code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+def test_a_sync_that_fails_inside_a_long_call_is_raised_by_it(new, monkeypatch):
+    replay = new(capacity=100_000)
+    monkeypatch.setattr(os, "fsync", failing(errno.EIO))
+    with pytest.raises(OSError, match="open it again"):
+        replay.extend([[0.0] * 50] * 60_000, [0] * 60_000, [0] * 60_000, None, False)
+
+
+def test_a_close_that_cannot_commit_says_what_it_costs(new, monkeypatch):
+    replay = new()
+    add_episode(replay, range(11))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"10 transitions.*No space"):
+        patch.setattr(os, "pwrite", failing(errno.ENOSPC))
+        replay.close()
+    assert len(new()) == 0

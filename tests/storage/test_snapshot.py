@@ -170,3 +170,24 @@ def test_commits_and_snapshots_write_the_change_and_not_the_store(new, tmp_path,
     assert sum(written) < 30_000
     replay.snapshot(tmp_path / "saved")
     assert sum(written) < 3_000_000
+
+
+def test_a_damaged_snapshot_does_not_replace_a_sound_store(writer, path, tmp_path):
+    writer.snapshot(tmp_path / "saved")
+    writer.close()
+    shutil.copytree(tmp_path / "saved", tmp_path / "copy")
+    file = min((tmp_path / "copy").glob("*-frames"))
+    file.write_bytes(bytes(file.stat().st_size))
+    with pytest.raises(mmreplay.DamageError, match="nothing was restored"):
+        mmreplay.open(path, restore=tmp_path / "copy")
+    assert workload.check_store(path) == 50
+
+
+def test_a_restore_ends_a_readers_own_priorities(writer, path, tmp_path):
+    writer.snapshot(tmp_path / "saved")
+    writer.close()
+    reader = mmreplay.open(path, "r")
+    reader.update_priorities([49], [99])
+    with workload.open_writer(path, restore=tmp_path / "saved") as replay:
+        advance(replay, 5)
+    assert reader.refresh() and workload.check_view(reader) == 55

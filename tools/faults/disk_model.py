@@ -16,7 +16,7 @@ SECTOR = 512
 
 @dataclass(frozen=True)
 class Change:
-    """`kind` is "write", "truncate", "create", "rename", "remove" or "sync"; nodes are numbers."""
+    """`kind` is "write", "create", "rename", "remove" or "sync"; nodes are numbers."""
 
     kind: str
     node: int
@@ -46,9 +46,8 @@ class Recorder:
             self.changes.append(
                 Change("write", self._node(args[0]), args[2], bytes(args[1][:result]))
             )
-        elif name in ("truncate", "fsync"):
-            kind = "sync" if name == "fsync" else name
-            self.changes.append(Change(kind, self._node(args[0]), *args[1:]))
+        elif name == "fsync":
+            self.changes.append(Change("sync", self._node(args[0])))
         elif name in ("unlink", "rmdir"):
             self._name("remove", args[0], None)
         elif name == "rename":
@@ -76,7 +75,7 @@ def outcomes(rng: random.Random, random_ones: int) -> Iterator[tuple[Survives, b
         "rename",
         "remove",
         "create rename remove",
-        "write truncate create rename remove",
+        "write create rename remove",
     ):
         yield (lambda change, kinds=kinds: change.kind in kinds.split()), False
     for _ in range(random_ones):
@@ -99,9 +98,6 @@ def after_power_cut(
             names[change.node].update(change.names)
             continue
         file = data.setdefault(change.node, bytearray())
-        if change.kind == "truncate":
-            del file[change.at :]
-            continue
         written = bytearray(change.data)
         for at in (
             range(-(change.at % SECTOR), len(written), SECTOR) if tear and not durable else ()

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-CALLS = ("open", "pwrite", "fsync", "truncate", "rename", "link", "unlink", "mkdir", "rmdir")
+CALLS = ("open", "pwrite", "fsync", "rename", "link", "unlink", "mkdir", "rmdir")
 
 
 @contextmanager
