@@ -1,44 +1,63 @@
 """A memory-mapped, compressed, crash-safe experience replay store.
 
-The names in `__all__` are the public interface. Modules not named in the manual are private.
+The names in `__all__` and the classes of `mmreplay.classic` are public, and all else private. Each
+is loaded on first use, so a program pays only for what it needs.
 """
 
-from mmreplay.batch import Batch
-from mmreplay.errors import DamageError, EmptyError, Error, LockedError
-from mmreplay.mixing import Mix, mix
-from mmreplay.opening import open
-from mmreplay.replay import Replay
-from mmreplay.sampling.episodes import Episode
-from mmreplay.sampling.hindsight import Hindsight
-from mmreplay.sampling.samplers import Prioritized, Uniform
-from mmreplay.schema import Field
-from mmreplay.storage.stacks import Stack
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mmreplay.batch import Batch as Batch
+    from mmreplay.datasets.exporting import export_dataset as export_dataset
+    from mmreplay.datasets.importing import import_dataset as import_dataset
+    from mmreplay.errors import DamageError as DamageError
+    from mmreplay.errors import EmptyError as EmptyError
+    from mmreplay.errors import Error as Error
+    from mmreplay.errors import LockedError as LockedError
+    from mmreplay.mixing import Mix as Mix
+    from mmreplay.mixing import mix as mix
+    from mmreplay.opening import open as open
+    from mmreplay.replay import Replay as Replay
+    from mmreplay.sampling.episodes import Episode as Episode
+    from mmreplay.sampling.hindsight import Hindsight as Hindsight
+    from mmreplay.sampling.samplers import Prioritized as Prioritized
+    from mmreplay.sampling.samplers import Uniform as Uniform
+    from mmreplay.schema import Field as Field
+    from mmreplay.storage.stacks import Stack as Stack
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Batch",
-    "DamageError",
-    "EmptyError",
-    "Episode",
-    "Error",
-    "Field",
-    "Hindsight",
-    "LockedError",
-    "Mix",
-    "Prioritized",
-    "Replay",
-    "Stack",
-    "Uniform",
-    "mix",
-    "open",
-]
+_HOMES = {
+    "Batch": "batch",
+    "DamageError": "errors",
+    "EmptyError": "errors",
+    "Episode": "sampling.episodes",
+    "Error": "errors",
+    "Field": "schema",
+    "Hindsight": "sampling.hindsight",
+    "LockedError": "errors",
+    "Mix": "mixing",
+    "Prioritized": "sampling.samplers",
+    "Replay": "replay",
+    "Stack": "storage.stacks",
+    "Uniform": "sampling.samplers",
+    "export_dataset": "datasets.exporting",
+    "import_dataset": "datasets.importing",
+    "mix": "mixing",
+    "open": "opening",
+}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
-    """Loads `mmreplay.classic` on first use, which keeps it out of the time to import."""
-    if name != "classic":
+    if name == "classic":
+        return import_module("mmreplay.classic")
+    if name not in _HOMES:
         raise AttributeError(f"module 'mmreplay' has no attribute {name!r}")
-    import importlib
+    globals()[name] = getattr(import_module(f"mmreplay.{_HOMES[name]}"), name)
+    return globals()[name]
 
-    return importlib.import_module("mmreplay.classic")
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "classic"]

@@ -40,6 +40,10 @@ class FormatError(Error, ValueError):
     """The folder holds something else, or a format version that this release does not know."""
 
 
+class MissingExtraError(Error, ImportError):
+    """An optional library is not installed."""
+
+
 class StorageError(Error, OSError):
     """The file system failed. `errno` says how."""
 

@@ -143,14 +143,19 @@ class Handle:
             self.metadata = _stored_metadata(store)
             return True
 
-    def close(self) -> None:
+    def close(self, commit: bool = True) -> None:
         with self.lock:
             store, writer = self._store, self.writer
             if store is None:
                 return
             self._require_idle()
             try:
-                if writer is not None and self._cleanup is None and not writer.folder.failure:
+                if (
+                    commit
+                    and writer is not None
+                    and self._cleanup is None
+                    and not writer.folder.failure
+                ):
                     self.write(self._commit_last, commit_if_due=False)
             except StorageError as error:
                 lost = store.log.stop - store.header.added

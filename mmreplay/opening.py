@@ -16,8 +16,9 @@ from mmreplay.sampling.samplers import Sampler
 from mmreplay.schema import Declared
 from mmreplay.storage import snapshot, stacks
 from mmreplay.storage.claim import claim, has_store
-from mmreplay.storage.folder import explained
+from mmreplay.storage.folder import Folder, explained
 from mmreplay.storage.header import CODECS, Header
+from mmreplay.storage.lock import Lock
 from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
 from mmreplay.values import absolute_path, one_of, real_number, whole_number
@@ -109,6 +110,18 @@ def open(
     except BaseException:
         remove()
         raise
+
+
+def open_staged(
+    path: str, lock: Lock, schema: Any, stack: Any = "auto", sampler: Sampler | None = None
+) -> Replay:
+    """A new store in a folder that `staged` has locked. It commits only when it is closed."""
+    store = Store(path)
+    _Settings(None, schemas.declare(schema), stacks.declare(stack), "auto", sampler, 1, None).apply(
+        store.header
+    )
+    writer = Writer(store, Folder(path), lock, None)
+    return Replay(Handle(store, writer, state.new_generator(None), sampler))
 
 
 def _checked_reader(path: str, seed: Any, settings: _Settings) -> Replay:

@@ -8,7 +8,7 @@ Advance = Callable[[int], object]
 
 
 @contextmanager
-def progress(total: int, label: str, unit: str) -> Iterator[Advance]:
+def progress(total: int | None, label: str, unit: str) -> Iterator[Advance]:
     """Yields a function that counts work done. The bar appears after a second."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda _: None

@@ -224,5 +224,5 @@ def test_metadata_that_is_not_json_is_refused_without_losing_rows(new, bad):
 
 
 def test_importing_loads_no_heavy_library():
-    loaded = run("print(*sys.modules)").split()
+    loaded = run("mmreplay.open(None).close(); print(*sys.modules)").split()
     assert not {"h5py", "zarr", "click", "tqdm", "gymnasium", "torch"} & set(loaded)

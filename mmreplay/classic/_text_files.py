@@ -53,7 +53,9 @@ def load(path: str, leaves: Iterable[Leaf]) -> dict[str, Array]:
     with explained(f"read {path}"), open(path, "rb") as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
-        found = _read_npz(file, path, wanted) if is_zip else pickles.load_dict(file, path)
+        found = _read_npz(file, path, wanted) if is_zip else pickles.load(file, path)
+    if not isinstance(found, dict):
+        raise FormatError(f"{path} holds a pickled {type(found).__name__}, and not a dict")
     if missing := [name for name in wanted if not isinstance(found.get(name), np.ndarray)]:
         raise FormatError(f"{path} lacks the array(s) {', '.join(missing)}")
     rows = found["states"].shape[:1]

@@ -103,8 +103,7 @@ class ReplayMemory(Adapter):
         if not held:
             return None
         if self._newest[0] == held.stop:
-            cached: Array | None = self._newest[1]
-            return cached
+            return self._newest[1]
         state: Array = self._read("states", held[-1:])[0]
         return None if self._read("terminals", held[-1:])[0] else state
 
@@ -113,7 +112,8 @@ class ReplayMemory(Adapter):
         fields = {"actions": "action", "rewards": "reward", "states": ("obs", "next_obs")}
         batch = self.replay.get(ids, fields=fields.get(name, ()))
         if name == "states":
-            return np.where(batch.has_next_obs[:, None, None], batch.next_obs, batch.obs)
+            states: Array = np.where(batch.has_next_obs[:, None, None], batch.next_obs, batch.obs)
+            return states
         found: Array = (
             batch.terminated | batch.truncated if name == "terminals" else getattr(batch, name[:-1])
         )

@@ -3,10 +3,19 @@
 import click
 
 from mmreplay import __version__
-from mmreplay.cli import bench, damage, info, record, snapshot
+from mmreplay.cli import bench, damage, datasets, info, record, snapshot
 from mmreplay.cli.command import Program, examples
 
-_COMMANDS = [record.record, info.info, bench.bench, snapshot.snapshot, damage.verify, damage.repair]
+_COMMANDS = [
+    record.record,
+    info.info,
+    bench.bench,
+    datasets.export,
+    datasets.import_,
+    snapshot.snapshot,
+    damage.verify,
+    damage.repair,
+]
 
 
 @click.group(

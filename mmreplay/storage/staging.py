@@ -24,7 +24,13 @@ def require_vacant(dest: str) -> None:
 def _remove(stage: str) -> None:
     with suppress(OSError):
         for name in sorted(os.listdir(stage), key=lambda name: name == LOCK_NAME):
-            os.unlink(os.path.join(stage, name))
+            path = os.path.join(stage, name)
+            if os.path.isdir(path):
+                import shutil
+
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)
         os.rmdir(stage)
 
 
@@ -42,30 +48,35 @@ def _sweep(parent: str) -> None:
 
 
 @contextmanager
-def staged(dest: str) -> Iterator[tuple[str, Lock]]:
-    """Yields a locked, empty folder, which becomes `dest` once it is filled and synced."""
+def workspace(dest: str) -> Iterator[tuple[str, Lock]]:
+    """Yields a locked, empty folder beside `dest`, and removes whatever is left of it."""
     parent = os.path.dirname(dest)
     stage = os.path.join(parent, STAGE_PREFIX + os.urandom(8).hex())
     lock = None
     try:
         with explained(f"create {dest}"):
-            require_vacant(dest)
             make_folders(parent)
             _sweep(parent)
             os.mkdir(stage)
         lock = Lock(stage)
         yield stage, lock
+    finally:
+        _remove(stage)
+        if lock:
+            lock.release()
+
+
+@contextmanager
+def staged(dest: str) -> Iterator[tuple[str, Lock]]:
+    """Yields a locked, empty folder, which becomes `dest` once it is filled and synced."""
+    require_vacant(dest)
+    with workspace(dest) as (stage, lock):
+        yield stage, lock
         with explained(f"create {dest}"):
             require_vacant(dest)
             os.rename(stage, dest)
             try:
-                sync_folder(parent)
+                sync_folder(os.path.dirname(dest))
             except OSError:
                 os.rename(dest, stage)
                 raise
-    except BaseException:
-        _remove(stage)
-        raise
-    finally:
-        if lock:
-            lock.release()

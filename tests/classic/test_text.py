@@ -162,7 +162,7 @@ def test_a_missing_or_bad_file_changes_nothing_and_runs_nothing(tmp_path, monkey
     good = arrays_of(model.rows)
     for data, message in [
         (pickle.dumps(good | {"states": Command()}), "mkdir"),
-        (pickle.dumps(good | {"actions": np.array([None] * 6)}), "only numbers"),
+        (pickle.dumps(good | {"actions": np.array([None] * 6)}), "lacks the array"),
         (pickle.dumps(good | {"rewards": good["rewards"][:5]}), r"rewards: expected shape \(6,\)"),
         (pickle.dumps({"states": good["states"]}), "lacks"),
         (pickle.dumps([1]), "not a dict"),

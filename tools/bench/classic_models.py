@@ -113,7 +113,9 @@ class Text:
         self.batch_size = args.batch_size
 
     def add(self, action: Any, reward: Any, state: Any, terminal: Any) -> None:
-        self.rows.append((np.uint8(action), np.float16(reward), np.float16(state), bool(terminal)))
+        self.rows.append(
+            (np.uint8(action), np.float16(reward), np.array(state, "f2"), bool(terminal))
+        )
 
     def transition(self, i: int) -> tuple[Any, ...] | None:
         if i and not self.rows[i - 1][3]:

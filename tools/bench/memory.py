@@ -41,10 +41,10 @@ def noise() -> None:
 
 
 def import_time() -> None:
-    code = "import numpy, time; t = time.perf_counter(); import mmreplay; "
-    code += "print(time.perf_counter() - t)"
-    times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)]
-    print(f"import mmreplay, after NumPy: {statistics.median(times) * 1e3:.0f} ms")
+    for statement in ("import mmreplay", "from mmreplay import open"):
+        code = f"import numpy; from time import time; t = time(); {statement}; print(time() - t)"
+        times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)]
+        print(f"{statement}, after NumPy: {statistics.median(times) * 1e3:.1f} ms")
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""Other formats, one module each, over one stream of blocks of transitions."""

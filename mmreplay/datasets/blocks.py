@@ -1,0 +1,128 @@
+"""What passes between a store and another format."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import ArgumentError, FormatError
+from mmreplay.schema import build, leaves
+from mmreplay.storage import rows
+from mmreplay.values import Array
+
+BLOCK_BYTES = 8 << 20
+MAX_BLOCK_ROWS = 1 << 15
+START, CUT, FOLLOWS = 1, rows.CUT, -1  # the values of Block.first
+
+
+@dataclass
+class Summary:
+    """What an import or export did. `notes` has what the format could not tell or hold."""
+
+    format: str
+    transitions: int = 0
+    episodes: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def __str__(self) -> str:
+        head = f"{self.transitions:,} transitions in {self.episodes:,} episodes, as {self.format}"
+        return "\n".join([head, *(f"- {note}" for note in self.notes)])
+
+
+@dataclass
+class Block:
+    """Consecutive transitions of one stream."""
+
+    obs: Any
+    action: Any
+    reward: Array
+    next_obs: Any
+    terminated: Array
+    truncated: Array
+    has_next_obs: Array
+    first: Array  # START, CUT, or FOLLOWS to leave it to the comparison of observations
+    extras: Any
+    stream: int = 0
+    priority: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def rows(self, which: Any) -> "Block":
+        parts = {k: v for k, v in vars(self).items() if k != "stream" and v is not None}
+        return replace(self, **build(parts, lambda array: array[which]))
+
+
+@dataclass
+class Job:
+    """One import: what was asked for, and what the reader finds out before its first block."""
+
+    path: str
+    summary: Summary
+    fields: Mapping[str, Any]
+    max_episode_steps: int | None
+    source_bytes: int
+    total: int | None = None  # transitions, where that is known in advance
+    metadata: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # for opening a new store
+
+    def fail(self, problem: str) -> FormatError:
+        return FormatError(f"{self.path}: {problem}")
+
+    def keys(self, role: str, available: Any) -> list[str] | None:
+        """The source keys that `fields` gives a role, if it does."""
+        if role not in self.fields:
+            return None
+        given = self.fields[role]
+        keys = [given] if isinstance(given, str) else list(given or ())
+        if missing := [key for key in keys if key not in available]:
+            raise ArgumentError(
+                f"fields: {self.path} has no {missing[0]!r}; it has {list(available)}"
+            )
+        return keys
+
+    def require_plausible(self, tree: Any) -> None:
+        """Refuses shapes that no compression could fit into the source."""
+        for array in leaves(tree):
+            count = array.shape[0] if array.shape else 1
+            too_large = count * row_bytes(array) > (1 << 30) + 20_000 * self.source_bytes
+            if too_large or count > 1_000_000 + 100 * self.source_bytes:
+                raise self.fail(
+                    f"an array of shape {array.shape} cannot fit in {self.source_bytes} B"
+                )
+
+
+Reader = Callable[[Job], Iterator[Block]]
+
+
+def row_bytes(tree: Any) -> int:
+    return sum(int(np.prod(a.shape[1:], dtype=object)) * a.dtype.itemsize for a in leaves(tree))
+
+
+def block_rows(bytes_per_row: int) -> int:
+    return min(max(1, BLOCK_BYTES // (bytes_per_row + 1)), MAX_BLOCK_ROWS)
+
+
+def firsts_after(ends: Array, starts_episode: bool) -> Array:
+    """`Block.first` for rows of which `ends` marks the last of each episode."""
+    first = np.full(len(ends), FOLLOWS, np.int8)
+    first[1:][ends[:-1]] = START
+    first[:1] = START if starts_episode else CUT
+    return first
+
+
+def differ(a: Any, b: Any) -> Array:
+    """For each row of two trees of arrays, whether any byte differs."""
+    verdicts = []
+    for pair in zip(leaves(a), leaves(b), strict=True):
+        x, y = (
+            np.ascontiguousarray(p, pair[0].dtype).reshape(len(p), -1 if p.size else 0)
+            for p in pair
+        )
+        verdicts.append((x.view(np.uint8) != y.view(np.uint8)).any(axis=1))
+    return np.logical_or.reduce(verdicts)  # type: ignore[no-any-return]

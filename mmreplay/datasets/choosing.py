@@ -1,0 +1,24 @@
+"""A seeded fraction of episodes whose number need not be known in advance."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from mmreplay import state
+from mmreplay.errors import ArgumentError
+from mmreplay.values import real_number
+
+
+def verdicts(fraction: Any, seed: Any) -> Iterator[bool]:
+    """Whether to keep each episode: one at random from every 1 / fraction in a row."""
+    share, rng = real_number(fraction, "fraction", 0.0, 1.0), state.new_generator(seed)
+    if not share:
+        raise ArgumentError("fraction: expected more than 0")
+
+    def generate() -> Iterator[bool]:
+        for number in count():
+            size = round((number + 1) / share) - round(number / share)
+            chosen = int(rng.integers(min(size, 2**62)))
+            yield from (place == chosen for place in range(size))
+
+    return generate()

@@ -1,0 +1,183 @@
+"""Opening HDF5, Zarr and NumPy files so that they can neither run code nor reach other files."""
+
+import json
+import math
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
+
+import numpy as np
+
+from mmreplay import pickles
+from mmreplay.datasets.blocks import Job
+from mmreplay.errors import FormatError
+from mmreplay.values import Array
+
+ZARR_MARKS = (".zgroup", "zarr.json")
+_ZARR_CODECS = {
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd", "crc32", "crc32c"),
+    *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
+    *("bytes", "sharding_indexed", "transpose"),
+}
+_MAX_CHUNK_BYTES = 2 << 30
+
+
+@contextmanager
+def hdf5_file(path: str) -> Iterator[Any]:
+    import h5py
+
+    def check(name: bytes, link: Any) -> bytes | None:
+        return name if link.type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT) else None
+
+    with h5py.File(path, "r", locking=False, rdcc_nbytes=8 << 20) as file:
+        if outside := file.id.links.visit(check, info=True):
+            raise FormatError(
+                f"{path}: {outside!r} is an external link, and those are not followed"
+            )
+        yield file
+
+
+def hdf5_tree(node: Any, level: int = 0) -> Any:
+    """A dataset; or a group as a dict, or as a tuple where Minari's `_index_N` names say so."""
+    if level > 16:
+        raise FormatError(f"{node.file.filename}: {node.name!r:.80} is nested too deeply")
+    if hasattr(node, "shape"):
+        if node.external or node.is_virtual:
+            raise FormatError(f"{node.file.filename}: {node.name!r} keeps its data in another file")
+        return node
+    parts = {key: hdf5_tree(node[key], level + 1) for key in node}
+    indexed = [f"_index_{i}" for i in range(len(parts))]
+    return tuple(parts[key] for key in indexed) if parts and set(parts) == set(indexed) else parts
+
+
+def numbered(names: Any, prefix: str) -> list[str]:
+    """The names that are `prefix` and a number, in the order of the numbers."""
+    found = [name for name in names if re.fullmatch(re.escape(prefix) + "[0-9]+", name)]
+    return sorted(found, key=lambda name: int(name[len(prefix) :]))
+
+
+def text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def zarr_root_in(names: list[str]) -> str | None:
+    """Where in a zip the Zarr tree begins, if it holds one."""
+    roots = [os.path.dirname(name) for name in names if os.path.basename(name) in ZARR_MARKS]
+    return min(roots, key=len, default=None)
+
+
+@contextmanager
+def zarr_group(path: str) -> Iterator[Any]:
+    import zarr
+
+    if os.path.isdir(path):
+        yield zarr.open_group(
+            zarr.storage.LocalStore(path, read_only=True), mode="r", use_consolidated=False
+        )
+        return
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+    if outside := [name for name in names if name.startswith("/") or ".." in name.split("/")]:
+        raise FormatError(f"{path}: the member {outside[0]!r} points outside the archive")
+    with zarr.storage.ZipStore(path, mode="r") as store:
+        yield zarr.open_group(store, mode="r", path=zarr_root_in(names), use_consolidated=False)
+
+
+def zarr_array(job: Job, group: Any, name: str) -> Any:
+    """Some codecs unpickle, so only known ones are let through."""
+    try:
+        array = group[name]
+    except KeyError:
+        raise job.fail(f"it lacks the array {name!r}") from None
+    metadata = array.metadata.to_dict()
+    codecs = json.dumps(
+        [metadata.get(k) for k in ("codecs", "filters", "compressor")], default=repr
+    )
+    for codec in re.findall(r'"(?:id|name)": "(?:numcodecs\.)?([^"]*)"', codecs):
+        if codec not in _ZARR_CODECS:
+            raise job.fail(f"{name!r} uses the codec {codec!r}, which is not read")
+    if math.prod(array.chunks) * array.dtype.itemsize > _MAX_CHUNK_BYTES:
+        raise job.fail(f"{name!r} has chunks of shape {array.chunks}, over the limit of 2 GiB")
+    return array
+
+
+class NpyStream:
+    """A .npy array in a compressed stream, read forwards; the last row can be read again."""
+
+    def __init__(self, file: IO[bytes], name: str, limit: int) -> None:
+        readers = np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0
+        self.shape, fortran, self.dtype = readers[np.lib.format.read_magic(file)[0] > 1](file)
+        self._file, self._name, self._start = file, name, file.tell()
+        self._width = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self._kept: tuple[int, Array] | None = None
+        if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize > limit:
+            raise FormatError(f"{name} declares the shape {self.shape}, which its file cannot hold")
+        if fortran and len(self.shape) > 1 and not self.dtype.hasobject:
+            self._kept = 0, self._rows(0, self.shape[0]).reshape(self.shape[::-1]).T
+
+    def _rows(self, low: int, high: int) -> Array:
+        self._file.seek(self._start + low * self._width)
+        data = self._file.read((high - low) * self._width)
+        if len(data) < (high - low) * self._width:
+            raise FormatError(f"{self._name} is truncated")
+        return np.frombuffer(data, self.dtype).reshape(high - low, *self.shape[1:])
+
+    def __getitem__(self, rows: slice) -> Array:
+        low, high = rows.start, rows.stop
+        at, kept = self._kept or (0, np.empty(0))
+        if at <= low and high <= at + len(kept) and len(kept):
+            return kept[low - at : high - at]
+        overlaps = len(kept) == 1 and at == low
+        values = (
+            np.concatenate([kept, self._rows(low + 1, high)]) if overlaps else self._rows(low, high)
+        )
+        self._kept = high - 1, values[-1:].copy()
+        return values
+
+    def whole(self) -> Any:
+        """All of it. An array of objects goes through the allow-list, and comes as a flat list."""
+        if self.dtype.hasobject:
+            return [pickles.plain(item) for item in pickles.load(self._file, self._name)]
+        return self[0 : self.shape[0]] if self.shape else self._rows(0, 1)[0]
+
+
+@contextmanager
+def npz_arrays(path: str) -> Iterator[dict[str, NpyStream]]:
+    """Members are only ever read from the archive, so their names lead nowhere."""
+    with ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(path))
+        limit = 1100 * os.path.getsize(path)  # deflate cannot shrink anything more
+        yield {
+            info.filename.removesuffix(".npy"): NpyStream(
+                stack.enter_context(archive.open(info)),
+                f"{path}: {info.filename!r}",
+                min(info.file_size, limit),
+            )
+            for info in archive.infolist()
+            if info.filename.endswith(".npy")
+        }
+
+
+class ChunkedRows:
+    """Reads forwards in whole chunks, so that none is decompressed twice."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._at, self._held = array, 0, array[0:0]
+        self.shape, self.dtype = array.shape, array.dtype
+
+    def rows(self, low: int, high: int) -> Array:
+        end = self._at + len(self._held)
+        if low < self._at or low > end:
+            self._at, self._held, end = low, self._held[:0], low
+        if high > end:
+            chunk = (self._array.chunks or (1,))[0]
+            stop = -(-max(high, end + 4 * chunk) // chunk) * chunk
+            self._at, self._held = (
+                low,
+                np.concatenate([self._held[low - self._at :], self._array[end:stop]]),
+            )
+        held: Array = self._held[low - self._at : high - self._at]
+        return held

@@ -1,0 +1,114 @@
+"""DreamerV3's folders of replay chunks."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmreplay import kernel
+from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job
+from mmreplay.datasets.containers import npz_arrays
+from mmreplay.datasets.roles import Roles
+from mmreplay.datasets.table import is_numeric
+from mmreplay.schema import build, leaves
+
+_NAME = re.compile(r"([0-9]{8}T[0-9]{6}(?:F[0-9]+)?)-(\w{22})-(\w{22})-([0-9]+)\.npz")
+_FLAGS = ("is_first", "is_last", "is_terminal")
+_BOOKKEEPING = ("stepid", "id", "reset", "consec", "reward", *_FLAGS)
+
+
+class _Chunk(NamedTuple):
+    time: str
+    id: str
+    successor: str
+    length: int
+    path: str
+
+
+def chunks_in(path: str) -> list[_Chunk]:
+    for folder in (path, os.path.join(path, "replay")):
+        matches = map(_NAME.fullmatch, os.listdir(folder) if os.path.isdir(folder) else ())
+        found = [
+            _Chunk(m[1], m[2], m[3], int(m[4]), os.path.join(folder, m[0])) for m in matches if m
+        ]
+        if found:
+            return found
+    return []
+
+
+def _chains(chunks: list[_Chunk]) -> Iterator[list[_Chunk]]:
+    by_id = {chunk.id: chunk for chunk in sorted(chunks, key=lambda c: (c.length, c.successor))}
+    followers = {chunk.successor for chunk in by_id.values()}
+    for head in sorted(chunk for chunk in by_id.values() if chunk.id not in followers):
+        chain = [by_id.pop(head.id)]
+        while chain[-1].successor in by_id:
+            chain.append(by_id.pop(chain[-1].successor))
+        yield chain
+
+
+def read(job: Job) -> Iterator[Block]:
+    chunks = chunks_in(job.path)
+    job.summary.note(
+        "Each chain of chunks is one stream. Some adapters mark time limits as terminal."
+    )
+    for number, chain in enumerate(_chains(chunks)):
+        carried, is_new = None, True
+        for chunk in chain:
+            rows = _rows(job, chunk)
+            if carried is not None:
+                joined = map(np.concatenate, zip(leaves(carried), leaves(rows), strict=True))
+                rows = build(rows, lambda _, joined=joined: next(joined))  # type: ignore[misc]
+            carried = build(rows, lambda array: array[-1:])
+            block = _transitions(rows, is_new)
+            block.stream, is_new = number % kernel.MAX_STREAMS, is_new and len(rows["reward"]) < 2
+            yield block
+
+
+def _rows(job: Job, chunk: _Chunk) -> dict[str, Any]:
+    with npz_arrays(chunk.path) as arrays:
+        if missing := [key for key in ("reward", *_FLAGS) if key not in arrays]:
+            raise job.fail(f"{os.path.basename(chunk.path)} lacks {missing[0]!r}")
+        usable = {k: a for k, a in arrays.items() if is_numeric(a) and k not in _BOOKKEEPING}
+        roles = Roles(job, usable)
+        action = roles.take("action", required=True)
+        obs = roles.given("obs") or {
+            k: a for k, a in roles.left.items() if "/" not in k and not k.startswith("log_")
+        }
+        if "obs" not in job.fields:
+            job.summary.note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
+        lazy = {"obs": obs, "action": action, "extras": roles.given("extras") or {}}
+        lazy |= {key: arrays[key] for key in ("reward", *_FLAGS)}
+        if any(array.shape[:1] < (chunk.length,) for array in leaves(lazy)):
+            raise job.fail(f"{os.path.basename(chunk.path)} has fewer rows than its name says")
+        rows: dict[str, Any] = build(lazy, lambda array: array[0 : chunk.length])
+        is_old = "stepid" not in arrays
+    action = rows["action"]
+    if is_old and getattr(action, "ndim", 0) == 2 and action.shape[1] > 1 and _is_one_hot(action):
+        job.summary.note("One-hot actions become indices.")
+        rows["action"] = action.argmax(axis=1).astype(np.int32)
+    elif any(part.dtype.kind == "f" for part in leaves(action)):
+        job.summary.note(
+            "Continuous actions are in [-1, 1]: the chunks do not hold the environment's bounds."
+        )
+    return rows
+
+
+def _is_one_hot(action: Any) -> bool:
+    return bool(((action == 0) | (action == 1)).all() and (action.sum(axis=1) <= 1).all())
+
+
+def _transitions(rows: dict[str, Any], is_new: bool) -> Block:
+    """A transition takes its reward, flags and successor from the row after its own."""
+    is_first, is_last, is_terminal = (rows[key] != 0 for key in _FLAGS)
+    now, later = build(rows, lambda a: a[:-1]), build(rows, lambda a: a[1:])
+    first = np.where(is_first[:-1], START, FOLLOWS)
+    first[1:][is_last[:-2] & ~is_first[1:-1]] = CUT
+    if is_new and not is_first[:1].any():
+        first[:1] = CUT
+    ends = is_terminal[1:], is_last[1:] & ~is_terminal[1:], np.ones(len(first), bool)
+    block = Block(
+        now["obs"], now["action"], later["reward"], later["obs"], *ends, first, now["extras"]
+    )
+    return block.rows(~is_last[:-1] & ~is_first[1:])

@@ -1,0 +1,178 @@
+"""`export_dataset`: from one commit of a store to another format, whole or not at all."""
+
+import errno
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from mmreplay import opening
+from mmreplay.datasets import d3rlpy, flat, minari, native
+from mmreplay.datasets.blocks import Summary
+from mmreplay.datasets.choosing import verdicts
+from mmreplay.datasets.containers import ZARR_MARKS
+from mmreplay.datasets.sinks import Sink
+from mmreplay.datasets.source import Run, Source, walk
+from mmreplay.errors import ArgumentError, CastError, EmptyError, ExistsError
+from mmreplay.progress import progress
+from mmreplay.replay import Replay
+from mmreplay.storage.folder import explained, sync_file, sync_folder
+from mmreplay.storage.staging import workspace
+from mmreplay.values import absolute_path, as_ids, one_of, real_number, whole_number
+
+FORMATS = ("hdf5", "zarr", "d4rl", "minari", "d3rlpy")
+_SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".zarr": "zarr", ".zarr.zip": "zarr"}
+
+
+def export_dataset(
+    replay: Replay | str | os.PathLike[str],
+    dest: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    ids: range | None = None,
+    episodes: Any = None,
+    min_return: float | None = None,
+    fraction: float = 1.0,
+    seed: Any = 0,
+    zarr_format: int = 3,
+    force: bool = False,
+) -> Summary:
+    """Writes a store, episode by episode, in `format` or in the one that the suffix tells.
+
+    The selections combine: a range of `ids`, `episodes` by their places in `replay.episodes()`,
+    a `min_return`, and a seeded `fraction` of the episodes that are left. A writer commits first.
+    """
+    dest, keep = absolute_path(dest, "dest"), verdicts(fraction, seed)
+    if format is None:
+        format = next((f for suffix, f in _SUFFIXES.items() if dest.lower().endswith(suffix)), None)
+        if format is None:
+            raise ArgumentError(
+                f"format: the suffix of {dest} does not tell; pass one of {FORMATS}"
+            )
+    summary = Summary(one_of(format, "format", FORMATS))
+    version = whole_number(zarr_format, "zarr_format", 2, 3)
+    with _one_commit(replay) as reader:
+        _require_replaceable(dest, reader.path, force)
+        runs = [run for run in _runs(reader, ids, episodes, min_return) if next(keep)]
+        if not runs:
+            raise EmptyError(
+                f"there is nothing to export: no transition of {reader.path} is selected"
+            )
+        summary.transitions, summary.episodes = sum(run.length for run in runs), len(runs)
+        if (
+            format not in ("hdf5", "zarr")
+            and not reader.column("is_first", [r.first for r in runs]).all()
+        ):
+            summary.note("Some episodes lack their first steps, which this format cannot say.")
+        with (
+            workspace(dest) as (stage, _),
+            explained(f"write {dest}"),
+            progress(summary.transitions, "exporting", " transitions") as advance,
+        ):
+            _write(Source(reader, runs, summary, advance), f"{stage}/new", dest, version)
+            _require_replaceable(dest, reader.path, force)
+            _publish(f"{stage}/new", dest, f"{stage}/old")
+    return summary
+
+
+@contextmanager
+def _one_commit(replay: Any) -> Iterator[Replay]:
+    """A reader that nothing moves on. Its maps outlive whatever a writer evicts meanwhile."""
+    if not isinstance(replay, Replay):
+        reader = opening.open(absolute_path(replay, "replay"), "r")
+    elif replay._handle.writer is None:
+        with replay._handle.lock:
+            yield replay
+        return
+    else:
+        with replay._handle.lock:
+            replay.commit()
+            reader = opening.open(replay.path, "r")
+    with reader:
+        yield reader
+
+
+def _runs(reader: Replay, ids: Any, places: Any, min_return: Any) -> Iterator[Run]:
+    if ids is not None and not (isinstance(ids, range) and ids.step == 1):
+        raise CastError(f"ids: expected a range with step 1, got {ids!r:.80}")
+    found = reader.episodes()
+    if places is not None:
+        wanted = as_ids(places, "episodes").ravel().tolist()
+        if outside := [place for place in wanted if not -len(found) <= place < len(found)]:
+            raise ArgumentError(
+                f"episodes: the store has {len(found)}, so there is no number {outside[0]}"
+            )
+        found = [found[place] for place in sorted({place % len(found) for place in wanted})]
+    if min_return is not None:
+        least = real_number(min_return, "min_return", -np.inf)
+        found = [episode for episode in found if np.all(episode.total_reward >= least)]
+    for episode in found:
+        run = Run(episode.stream, episode.first_id, episode.last_id, episode.length)
+        if ids is None or (run.first in ids and run.last in ids):
+            yield run
+        elif run.first < ids.stop and run.last >= ids.start:
+            parts = (
+                p[(ids.start <= p) & (p < ids.stop)]
+                for p in walk(reader._handle.store, run, 1 << 16)
+            )
+            if inside := [(int(p[0]), int(p[-1]), len(p)) for p in parts if len(p)]:
+                yield Run(run.stream, inside[0][0], inside[-1][1], sum(part[2] for part in inside))
+
+
+def _write(source: Source, path: str, dest: str, zarr_format: int) -> None:
+    format = source.summary.format
+    if format == "d4rl":
+        flat.write_d4rl(source, path)
+    elif format == "d3rlpy":
+        d3rlpy.write(source, path)
+    elif format == "minari":
+        minari.write(source, path, os.path.basename(dest))
+    elif format == "hdf5":
+        with Sink.hdf5(path) as sink:
+            native.write(source, sink)
+    else:
+        folder = f"{path}.zarr" if dest.lower().endswith(".zip") else path
+        with Sink.zarr(folder, zarr_format) as sink:
+            native.write(source, sink)
+        if folder != path:  # a zip cannot overwrite, as growing arrays need to
+            with zipfile.ZipFile(path, "w") as archive:
+                for file in sorted(_files(folder)):
+                    archive.write(file, os.path.relpath(file, folder))
+            shutil.rmtree(folder)
+
+
+def _files(folder: str) -> list[str]:
+    return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+
+
+def _require_replaceable(dest: str, store: str, force: bool) -> None:
+    if not os.path.lexists(dest) or (os.path.isdir(dest) and not os.listdir(dest)):
+        return
+    if not force:
+        raise ExistsError(errno.EEXIST, f"{dest} already exists; pass `force` to replace it")
+    is_dataset = not os.path.isdir(dest) or any(
+        os.path.exists(os.path.join(dest, mark)) for mark in (*ZARR_MARKS, "data/metadata.json")
+    )
+    if not is_dataset or os.path.commonpath([dest, store]) in (dest, store):
+        raise ExistsError(errno.EEXIST, f"{dest} is not a dataset, so even `force` leaves it alone")
+
+
+def _publish(new: str, dest: str, old: str) -> None:
+    for file in _files(new) or [new]:
+        with open(file, "rb") as opened:
+            sync_file(opened.fileno())
+    for folder, _, _ in os.walk(new):
+        sync_folder(folder)
+    if os.path.isdir(dest) or (os.path.isdir(new) and os.path.lexists(dest)):
+        os.rename(dest, old)  # only a file can replace a file in one step
+    try:
+        os.rename(new, dest)
+    except BaseException:
+        if os.path.lexists(old):
+            os.rename(old, dest)
+        raise
+    sync_folder(os.path.dirname(dest))

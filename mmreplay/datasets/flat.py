@@ -1,0 +1,126 @@
+"""Episodes laid end to end in named arrays: D4RL, d3rlpy 1, and plain .npz or HDF5 files."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from mmreplay.datasets.blocks import Block, Job
+from mmreplay.datasets.containers import hdf5_file, hdf5_tree, npz_arrays
+from mmreplay.datasets.roles import Roles, nested
+from mmreplay.datasets.sinks import Sink, leaf_path
+from mmreplay.datasets.source import Source
+from mmreplay.datasets.table import Table, flags, is_numeric
+from mmreplay.errors import ArgumentError
+from mmreplay.schema import leaves
+from mmreplay.values import Array
+
+
+@contextmanager
+def _arrays(path: str) -> Iterator[dict[str, Any]]:
+    if zipfile.is_zipfile(path):
+        with npz_arrays(path) as arrays:
+            yield nested(arrays)
+    else:
+        with hdf5_file(path) as file:
+            yield {key: hdf5_tree(file[key]) for key in file if key not in ("virtual", "metadata")}
+
+
+def read(job: Job) -> Iterator[Block]:
+    with _arrays(job.path) as arrays:
+        table = table_of(job, arrays)
+        job.total = len(table.terminated)
+        yield from table.blocks(job)
+
+
+def table_of(job: Job, arrays: dict[str, Any]) -> Table:
+    roles = Roles(job, arrays)
+    obs, action = roles.take("obs", required=True), roles.take("action", required=True)
+    reward, next_obs = (
+        roles.take("reward", required="reward" not in job.fields),
+        roles.take("next_obs"),
+    )
+    found = {role: roles.take(role) for role in ("terminated", "truncated", "ends", "starts")}
+    job.require_plausible(action)
+    count = next((a.shape[0] for a in leaves(action) if a.shape), 0)
+    if (
+        (offsets := found["ends"]) is not None
+        and offsets.dtype.kind in "iu"
+        and offsets.shape != (count,)
+    ):
+        job.require_plausible(offsets)
+        found["ends"] = np.isin(np.arange(1, count + 1), offsets[0 : offsets.shape[0]])
+    marks = {k: np.zeros(count, bool) if v is None else flags(job, v, k) for k, v in found.items()}
+    for role, values in marks.items():
+        if len(values) != count:
+            raise job.fail(
+                f"columns of unequal length: {role} has {len(values)} rows, and action {count}"
+            )
+
+    terminated = marks["terminated"] & ~(marks["truncated"] & roles.done_includes_truncation)
+    truncated = marks["truncated"] | marks["ends"] & ~terminated
+    ends = np.append(marks["starts"][1:], False)[:count]
+    tells_timeouts = any(found[role] is not None for role in ("truncated", "ends", "starts"))
+    if job.max_episode_steps:
+        truncated |= (
+            _time_limits(terminated | truncated | ends, job.max_episode_steps) & ~terminated
+        )
+    elif not tells_timeouts:
+        if next_obs is None and (job.summary.format == "d4rl" or not terminated.any()):
+            raise ArgumentError(
+                f"{job.path} has neither timeouts nor next observations, so nothing shows where "
+                "its episodes end. Pass the environment's time limit as `max_episode_steps`."
+            )
+        job.summary.note(
+            "The file does not mark time limits; `max_episode_steps` can."
+            + (
+                ""
+                if next_obs is None
+                else " An episode starts wherever obs is not the last next_obs."
+            )
+        )
+    return Table(
+        obs, action, reward, terminated, truncated, next_obs, ends, _extras(job, roles, count)
+    )
+
+
+def _time_limits(ends: Array, limit: int) -> Array:
+    rows = np.arange(len(ends))
+    starts = np.maximum.accumulate(np.where(np.append(True, ends[:-1])[: len(ends)], rows, 0))
+    return (rows - starts + 1) % limit == 0  # type: ignore[no-any-return]
+
+
+def _extras(job: Job, roles: Roles, count: int) -> dict[str, Any]:
+    if "extras" in job.fields:
+        return roles.given("extras") or {}
+    infos = roles.left.pop("infos") if isinstance(roles.left.get("infos"), dict) else {}
+    used = {id(array) for role in job.fields for array in leaves(roles.given(role))}
+    extras = {}
+    for key, tree in (roles.left | infos).items():
+        if any(id(array) in used for array in leaves(tree)):
+            continue
+        if all(is_numeric(array) and array.shape[:1] == (count,) for array in leaves(tree)):
+            extras[key] = tree
+        else:
+            job.summary.note(f"{key!r} is left out: it is not a number or array for each row.")
+    return extras
+
+
+def write_d4rl(source: Source, path: str) -> None:
+    note, count = source.summary.note, source.summary.transitions
+    note("D4RL has no streams, priorities or metadata.")
+    if not source.all_have_next_obs():
+        note("Some successors are unknown, so there are no next_observations: final ones are lost.")
+    with Sink.hdf5(path) as sink:
+        for batch, ends in source.batches():
+            unflagged = ends & ~(batch.terminated | batch.truncated)
+            if unflagged.any():
+                note("The last row of an episode that has no end flag is marked as a timeout.")
+            columns = {"observations": batch.obs, "actions": batch.action, "rewards": batch.reward}
+            columns |= {"terminals": batch.terminated, "timeouts": batch.truncated | unflagged}
+            if source.all_have_next_obs():
+                columns["next_observations"] = batch.next_obs
+            for name, array in leaf_path(columns | {"infos": batch.extras}):
+                sink.append(name, array, count)

@@ -1,0 +1,197 @@
+"""`import_dataset`: from another format into a store, whole or not at all."""
+
+import errno
+import itertools
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mmreplay import opening, state
+from mmreplay.datasets import formats
+from mmreplay.datasets.blocks import FOLLOWS, Block, Job, Summary, differ
+from mmreplay.datasets.choosing import verdicts
+from mmreplay.datasets.roles import ROLES
+from mmreplay.errors import ArgumentError, Error, ExistsError, FormatError, NotFoundError
+from mmreplay.progress import progress
+from mmreplay.replay import Replay
+from mmreplay.sampling import priorities
+from mmreplay.storage.claim import has_store
+from mmreplay.storage.rows import Steps
+from mmreplay.storage.staging import STAGE_PREFIX, staged
+from mmreplay.storage.writer import Writer
+from mmreplay.values import absolute_path, one_of, whole_number
+
+
+def import_dataset(
+    source: str | os.PathLike[str],
+    dest: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    fields: Mapping[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+    fraction: float = 1.0,
+    seed: Any = 0,
+    append: bool = False,
+    force: bool = False,
+) -> Summary:
+    """Makes the store `dest` from a dataset, whose format is recognised unless it is given.
+
+    `fields` says which source key is what, and `max_episode_steps` marks time limits in a file
+    that does not. `fraction` keeps a seeded share of the episodes. If `dest` is a store already,
+    `append` adds to it and `force` replaces it.
+    """
+    path, dest = absolute_path(source, "source"), absolute_path(dest, "dest")
+    keep = verdicts(fraction, seed)
+    if not os.path.exists(path):
+        raise NotFoundError(errno.ENOENT, f"{path} does not exist")
+    if append and force:
+        raise ArgumentError("`append` adds to a store and `force` replaces it; choose one")
+    if has_store(dest) and not (append or force):
+        raise ExistsError(errno.EEXIST, f"{dest} is a store already; pass `append` or `force`")
+    with _blamed_on(path):
+        format = formats.recognise(path) if format is None else format
+    job = _job(path, one_of(format, "format", tuple(formats.READERS)), fields, max_episode_steps)
+
+    with closing(_read_ahead(job)) as read:
+        blocks = filter(len, read if fraction == 1 else _some_episodes(read, keep))
+        first = next(blocks, None)
+        if first is None:
+            raise job.fail(
+                "it holds no transitions" + ("" if fraction == 1 else " in that fraction")
+            )
+        with (
+            _destination(job, first, dest, append, force) as replay,
+            progress(job.total, "importing", " transitions") as advance,
+        ):
+            for block in itertools.chain([first], blocks):
+                replay._handle.write(partial(_store, replay, block, job.summary))
+                advance(len(block))
+    return job.summary
+
+
+def _job(path: str, format: str, fields: Any, limit: Any) -> Job:
+    fields = {} if fields is None else fields
+    if not isinstance(fields, Mapping) or not set(fields) <= set(ROLES):
+        raise ArgumentError(
+            f"fields: expected a dict with keys among {list(ROLES)}, got {fields!r}"
+        )
+    if fields and format not in formats.TAKE_FIELDS:
+        raise ArgumentError(f"fields: the keys of the {format} format are fixed")
+    if limit is not None and format not in formats.TAKE_TIME_LIMITS:
+        raise ArgumentError(f"max_episode_steps: the {format} format marks its own episode ends")
+    files = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
+    size = sum(os.path.getsize(file) for file in files or [path] if os.path.isfile(file))
+    limit = None if limit is None else whole_number(limit, "max_episode_steps", 1)
+    return Job(path, Summary(format), fields, limit, size)
+
+
+@contextmanager
+def _blamed_on(path: str) -> Iterator[None]:
+    """A malformed file makes the libraries that read it raise nearly anything."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error):
+            raise
+        problem = f"{type(error).__name__}: {error}"
+        raise FormatError(
+            f"{path} cannot be read; it may be truncated or damaged ({problem})"
+        ) from error
+
+
+def _read_ahead(job: Job) -> Any:
+    """The reader decompresses the next block while this one is stored."""
+    blocks: Any = formats.READERS[job.summary.format](job)
+    with closing(blocks), ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, blocks, None)
+        while True:
+            with _blamed_on(job.path):
+                block = coming.result()
+            if block is None:
+                return
+            coming = pool.submit(next, blocks, None)
+            yield block
+
+
+def _some_episodes(blocks: Iterator[Block], keep: Iterator[bool]) -> Iterator[Block]:
+    last, keeping = None, False
+    for block in filter(len, blocks):
+        starts = block.first != FOLLOWS
+        if last is not None:
+            starts[:1] |= _breaks(last, block.rows(slice(0, 1)))
+        starts[1:] |= _breaks(block.rows(slice(0, -1)), block.rows(slice(1, None)))
+        chosen = np.array([keeping, *itertools.islice(keep, int(starts.sum()))])
+        last, keeping = block.rows(slice(-1, None)), bool(chosen[-1])
+        first = np.where(starts & (block.first == FOLLOWS), 1, block.first)
+        yield replace(block, first=first).rows(chosen[np.cumsum(starts)])
+
+
+def _breaks(before: Block, after: Block) -> Any:
+    ended = before.terminated | before.truncated | ~before.has_next_obs
+    return ended | differ(before.next_obs, after.obs)
+
+
+@contextmanager
+def _destination(job: Job, first: Block, dest: str, append: bool, force: bool) -> Iterator[Replay]:
+    if append and has_store(dest):
+        replay = opening.open(dest, commit_every=None)
+        try:
+            yield replay
+        except BaseException:
+            replay._handle.close(commit=False)
+            raise
+        replay.close()
+        return
+
+    reward = np.promote_types(first.reward.dtype, np.float32)
+    options: dict[str, Any] = {"schema": {"reward": reward}} | job.options
+    replacing = force and has_store(dest)
+    target = (
+        os.path.join(os.path.dirname(dest), STAGE_PREFIX + os.urandom(8).hex())
+        if replacing
+        else dest
+    )
+    with staged(target) as (stage, lock), opening.open_staged(stage, lock, **options) as replay:
+        replay.metadata = state.copy_of_metadata(job.metadata)
+        try:
+            yield replay
+        except BaseException:
+            replay._handle.close(commit=False)
+            raise
+    if replacing:
+        try:
+            opening.open(dest, restore=target).close()
+        finally:
+            shutil.rmtree(target, ignore_errors=True)
+
+
+def _store(replay: Replay, block: Block, summary: Summary, writer: Writer) -> None:
+    store, count = writer.store, len(block)
+    values = (
+        block.obs,
+        block.action,
+        block.reward,
+        block.next_obs,
+        block.terminated,
+        block.truncated,
+    )
+    streams = np.full(count, whole_number(block.stream, "stream", 0, 4095))
+    rows, columns = writer.lay_out(
+        Steps(count, *values, block.extras, streams, has_next_obs=block.has_next_obs)
+    )
+    rows.first[:] = block.first
+    start = store.log.stop
+    writer.append(rows, columns)
+    ids = np.arange(start, start + count)
+    if block.priority is not None:
+        given = priorities.checked(block.priority, ids.shape, "priority")
+        replay._handle.selector.priorities.update(store, ids, given, own=False)
+    summary.transitions += count
+    summary.episodes += int((store.log.beginnings(ids[ids >= store.log.start])[1] == 0).sum())

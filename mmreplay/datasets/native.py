@@ -1,0 +1,199 @@
+"""Our own layout in HDF5 and Zarr, which loses nothing. docs/datasets.md describes it."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from mmreplay import schema as schemas
+from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows, differ
+from mmreplay.datasets.containers import (
+    ChunkedRows,
+    hdf5_file,
+    hdf5_tree,
+    text,
+    zarr_array,
+    zarr_group,
+)
+from mmreplay.datasets.sinks import Sink, safe_name
+from mmreplay.datasets.source import Source
+from mmreplay.sampling import samplers
+from mmreplay.sampling.priorities import JOURNAL
+from mmreplay.sampling.selection import select
+from mmreplay.schema import Leaf, build, leaves
+from mmreplay.storage.stacks import UNSTACKED, Stack
+from mmreplay.values import Array, Ids
+
+ATTRIBUTE, VERSION = "mmreplay", 1
+_FLAGS = ("terminated", "truncated", "has_next_obs", "is_first", "is_last")
+
+
+def _frames_of(stacks: Array, stack: Stack) -> Array:
+    """A view shaped (observation, depth, *frame). A frame has the axis only if longer than 1."""
+    if stack.depth == 1:
+        return stacks[:, None]
+    axis, shape = stack.axis + 1, stacks.shape
+    if shape[axis] > stack.depth:
+        stacks = stacks.reshape(*shape[:axis], stack.depth, -1, *shape[axis + 1 :])
+    return np.moveaxis(stacks, axis, 1)
+
+
+@dataclass
+class _FrameLog:
+    """Turns observations in order into frames, each once, and where each observation begins."""
+
+    stack: Stack
+    count: int = 0
+    last: Array | None = None
+
+    def add(self, observations: Array) -> tuple[Array, Ids]:
+        frames, depth = _frames_of(observations, self.stack), self.stack.depth
+        whole = np.ones(len(frames), bool)
+        if depth > 1 and len(frames):
+            whole[1:] = differ(frames[1:, :-1], frames[:-1, 1:])
+            whole[0] = self.last is None or differ(frames[:1, :-1], self.last[:, 1:])[0]
+            self.last = frames[-1:].copy()
+        new = np.zeros((len(frames), depth), bool)
+        new[whole], new[:, -1] = True, True
+        starts = self.count + np.cumsum(new.sum(axis=1)) - depth
+        self.count += int(new.sum())
+        return frames[new], starts
+
+
+def write(source: Source, sink: Sink) -> None:
+    replay, store, count = source.replay, source.store, source.summary.transitions
+    columns, framings = store.columns, store.segments[-1].framings
+    stacks = {
+        leaf.name: framing.stack for leaf, framing in zip(columns.screens, framings, strict=True)
+    }
+    logs = {leaf.name: _FrameLog(stacks.get(leaf.name, UNSTACKED)) for leaf in columns.observed}
+    has_priorities = bool(store.journals.get(JOURNAL)) or replay.sampler != samplers.Uniform()
+    values = [leaf for leaf in leaves(source.schema) if leaf not in columns.observed]
+    at_start = True
+    for ids, ends in source.chunks():
+        batch = replay.get(ids, fields=("action", "reward", "extras"))
+        starts, at_start = np.append(at_start, ends[:-1]), ends[-1]
+        # Each run's first obs, and then every known next_obs.
+        wanted = np.stack([starts, batch.has_next_obs], axis=1)
+        refs = (2 * ids[:, None] + [0, 1])[wanted][None]
+        observed = select(store, ("obs",)).read(store, ids, ids, (refs, refs))[0]
+        places = np.cumsum(wanted).reshape(-1, 2)
+        for leaf, observations in zip(columns.observed, leaves(observed), strict=True):
+            log, name = logs[leaf.name], safe_name(leaf.name)
+            carried = log.count - log.stack.depth
+            frames, begins = log.add(observations[0])
+            index = np.append(carried, begins)[places]
+            index[~batch.has_next_obs, 1] = -1
+            sink.append(f"frames/{name}", frames, count)
+            sink.append(f"index/{name}", index, count)
+        arrays = leaves((batch.action, batch.reward, batch.extras))
+        rows = {safe_name(leaf.name): array for leaf, array in zip(values, arrays, strict=True)}
+        rows |= {name: getattr(batch, name) for name in _FLAGS[:3]}
+        rows |= {"is_first": replay.column("is_first", ids), "is_last": ends}
+        rows |= {"id": ids, "stream": batch.streams.astype(np.uint16)}
+        if has_priorities:
+            rows["priority"] = replay.priorities(ids)
+        for name, array in rows.items():
+            sink.append(name, array, count)
+    sink.attrs[ATTRIBUTE] = json.dumps(
+        {
+            "version": VERSION,
+            "schema": schemas.to_json(source.schema),
+            "stacks": {name: vars(log.stack) for name, log in logs.items()},
+            "sampler": samplers.to_json(replay.sampler),
+            "has_priorities": has_priorities,
+            "metadata": replay.metadata,
+        }
+    )
+
+
+def read_hdf5(job: Job) -> Iterator[Block]:
+    with hdf5_file(job.path) as file:
+        yield from _read(job, file.attrs, lambda name: hdf5_tree(file[name]))
+
+
+def read_zarr(job: Job) -> Iterator[Block]:
+    with zarr_group(job.path) as group:
+        yield from _read(job, group.attrs, lambda name: zarr_array(job, group, name))
+
+
+def _read(job: Job, attrs: Any, get: Callable[[str], Any]) -> Iterator[Block]:
+    if ATTRIBUTE not in attrs:
+        raise job.fail("mmreplay did not write it; leave `format` out to have it recognised")
+    about = json.loads(text(attrs[ATTRIBUTE]))
+    if about["version"] != VERSION:
+        raise job.fail(f"it has dataset version {about['version']!r:.20}; upgrade mmreplay")
+    schema = schemas.schema_from_json(about["schema"])
+    observed = list(leaves(schema["obs"]))
+    stacks = {leaf.name: Stack(**about["stacks"][leaf.name]) for leaf in observed}
+    job.metadata = about["metadata"]
+    job.options = {
+        "schema": schemas.declared_from_json(about["schema"]),
+        "stack": stacks,
+        "sampler": samplers.from_json(about["sampler"], job.path),
+    }
+    names = [*_FLAGS, "stream", *["priority"] * bool(about["has_priorities"])]
+    names += [
+        ("index/" if leaf in observed else "") + safe_name(leaf.name) for leaf in leaves(schema)
+    ]
+    arrays = {name: get(name) for name in names}
+    frames = {leaf.name: get(f"frames/{safe_name(leaf.name)}") for leaf in observed}
+    job.require_plausible((arrays, frames))
+    count = job.total = arrays["stream"].shape[0]
+    for name, array in arrays.items():
+        if array.shape[0] != count:
+            raise job.fail(
+                f"columns of unequal length: {name} has {array.shape[0]} rows, not {count}"
+            )
+    arrays, frames = build((arrays, frames), ChunkedRows)
+
+    step, after_end = block_rows(2 * sum(leaf.size for leaf in leaves(schema))), True
+    for low in range(0, count, step):
+        rows = {name: array.rows(low, min(low + step, count)) for name, array in arrays.items()}
+        pairs = {
+            leaf.name: _observations(
+                job,
+                leaf,
+                stacks[leaf.name],
+                frames[leaf.name],
+                rows[f"index/{safe_name(leaf.name)}"],
+            )
+            for leaf in observed
+        }
+        starts, after_end = np.append(after_end, rows["is_last"][:-1]), rows["is_last"][-1]
+        block = _block(
+            schema, rows, pairs, np.where(rows["is_first"], START, np.where(starts, CUT, FOLLOWS))
+        )
+        cuts = [0, *(np.flatnonzero(np.diff(rows["stream"])) + 1).tolist(), len(block)]
+        for first, stop in pairwise(cuts):
+            yield replace(block.rows(slice(first, stop)), stream=int(rows["stream"][first]))
+
+
+def _block(schema: Any, rows: dict[str, Array], pairs: dict[str, Any], first: Array) -> Block:
+    obs, next_obs = (build(schema["obs"], lambda leaf, i=i: pairs[leaf.name][i]) for i in (0, 1))  # type: ignore[misc]
+    action, reward, extras = (
+        build(schema[name], lambda leaf: rows[safe_name(leaf.name)]) for name in schemas.FIELDS[1:]
+    )
+    ends = rows["terminated"], rows["truncated"], rows["has_next_obs"]
+    return Block(obs, action, reward, next_obs, *ends, first, extras, 0, rows.get("priority"))
+
+
+def _observations(
+    job: Job, leaf: Leaf, stack: Stack, frames: ChunkedRows, index: Ids
+) -> list[Array]:
+    index = np.where(index == -1, index[:, :1], index)
+    low, high = int(index.min()), int(index.max()) + stack.depth
+    if low < 0 or high > frames.shape[0] or high - low > 2 * stack.depth * (len(index) + 1):
+        raise job.fail(f"the index of {leaf.name} points outside its frames, or is out of order")
+    held, sides = frames.rows(low, high), []
+    for starts in (index - low).T:
+        picked = held[starts[:, None] + np.arange(stack.depth)]
+        sides.append(
+            np.moveaxis(picked, 1, stack.axis + 1 if stack.depth > 1 else 1).reshape(
+                len(index), *leaf.shape
+            )
+        )
+    return sides

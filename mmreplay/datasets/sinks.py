@@ -1,0 +1,95 @@
+"""Growing arrays in HDF5 or Zarr, written in whole chunks so that none is compressed twice."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from mmreplay.values import Array
+
+CHUNK_BYTES = 1 << 20
+CHUNKS_AT_ONCE = 8
+
+
+def safe_name(key: str) -> str:
+    """A user's key as one part of a path."""
+    name = quote(key, safe=" ")
+    return name if name.strip(".") else "%" + name.replace(".", "%2E")
+
+
+def leaf_path(tree: Any, at: str = "") -> Iterator[tuple[str, Array]]:
+    """The leaves, with dicts as groups and tuples as groups of `_index_N`, as Minari has them."""
+    if isinstance(tree, tuple):
+        tree = {f"_index_{i}": part for i, part in enumerate(tree)}
+    if not isinstance(tree, dict):
+        yield at[1:], tree
+        return
+    for key, part in tree.items():
+        yield from leaf_path(part, f"{at}/{safe_name(key)}")
+
+
+class Sink:
+    def __init__(self, root: Any, create: Callable[..., Any]) -> None:
+        self.attrs, self._create = root.attrs, create
+        self._arrays: dict[str, Any] = {}
+        self._waiting: dict[str, list[Array]] = {}
+
+    @classmethod
+    @contextmanager
+    def hdf5(cls, path: str) -> Iterator["Sink"]:
+        import h5py
+
+        def create(name: str, shape: tuple[int, ...], **options: Any) -> Any:
+            limits = (None, *(length or None for length in shape[1:]))
+            return file.create_dataset(
+                name, shape, maxshape=limits, compression="gzip", compression_opts=1, **options
+            )
+
+        # Through a Python file, a full disk is an ordinary OSError.
+        with open(path, "w+b", buffering=0) as raw, h5py.File(raw, "w", rdcc_nbytes=0) as file:
+            sink = cls(file, create)
+            yield sink
+            sink.finish()
+
+    @classmethod
+    @contextmanager
+    def zarr(cls, path: str, version: Any) -> Iterator["Sink"]:
+        import zarr
+
+        root = zarr.open_group(zarr.storage.LocalStore(path), mode="w", zarr_format=version)
+        sink = cls(root, root.create_array)
+        yield sink
+        sink.finish()
+
+    def append(self, name: str, values: Array, expected: int) -> None:
+        """`expected` is about how many rows there will be, so that no chunk is mostly empty."""
+        if name not in self._arrays:
+            row = values.shape[1:]
+            rows = max(
+                1, min(expected, CHUNK_BYTES // (math.prod(row) * values.itemsize + 1), 1 << 16)
+            )
+            chunks = (rows, *(max(1, length) for length in row))
+            self._arrays[name] = self._create(
+                name, shape=(0, *row), dtype=values.dtype, chunks=chunks
+            )
+            self._waiting[name] = []
+        self._waiting[name].append(values)
+        chunk, waiting = self._arrays[name].chunks[0], sum(map(len, self._waiting[name]))
+        if waiting >= CHUNKS_AT_ONCE * chunk:
+            self._write(name, waiting - waiting % chunk)
+
+    def _write(self, name: str, rows: int | None) -> None:
+        array, waiting = self._arrays[name], self._waiting[name]
+        values = waiting[0] if len(waiting) == 1 else np.concatenate(waiting)
+        ready, start = values[:rows], array.shape[0]
+        array.resize((start + len(ready), *array.shape[1:]))
+        if ready.size:
+            array[start:] = ready
+        self._waiting[name] = [values[len(ready) :].copy()]
+
+    def finish(self) -> None:
+        for name in self._arrays:
+            self._write(name, None)

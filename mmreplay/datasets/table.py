@@ -1,0 +1,143 @@
+"""Rows that lie side by side in arrays which are sliced lazily: the shape of most formats."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mmreplay.datasets.blocks import Block, Job, block_rows, firsts_after, row_bytes
+from mmreplay.schema import build, leaves
+from mmreplay.values import NUMERIC_KINDS, Array
+
+LOST_FINALS = "The file has no final observations, so each episode's last next_obs is unknown."
+
+
+def is_numeric(array: Any) -> bool:
+    return getattr(getattr(array, "dtype", None), "kind", "O") in NUMERIC_KINDS
+
+
+def flags(job: Job, array: Any, name: str) -> Array:
+    """A whole column of flags, from (N,) or (N, 1) numbers."""
+    job.require_plausible(array)
+    if not is_numeric(array) or not array.shape or array.shape[1:] not in ((), (1,)):
+        raise job.fail(f"expected one flag for each row in {name}, got {array.dtype} {array.shape}")
+    return np.asarray(array[0 : array.shape[0]]).reshape(-1).astype(bool)
+
+
+def last_only(count: int, value: bool = True) -> Array:
+    marks = np.zeros(count, bool)
+    marks[-1:] = value
+    return marks
+
+
+@dataclass
+class Table:
+    """Without `next_obs`, a row's successor is the row after it, unless its episode ends there.
+
+    If `obs` has one row more than the rest, that is the last row's successor.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    terminated: Array
+    truncated: Array
+    next_obs: Any = None
+    ends: Array | None = None  # of episodes, beyond the flags
+    extras: dict[str, Any] = field(default_factory=dict)
+    starts_episode: bool = True
+    stream: int = 0
+    name: str = ""
+
+    def blocks(self, job: Job) -> Iterator[Block]:
+        count = len(self.terminated)
+        has_final = self._check(job, count)
+        ends = self.terminated | self.truncated | (False if self.ends is None else self.ends)
+        first, known = firsts_after(ends, self.starts_episode), np.ones(count, bool)
+        if self.next_obs is None:
+            known = ~ends
+            known[-1:] = has_final
+            if not known.all():
+                job.summary.note(LOST_FINALS)
+        step = block_rows(row_bytes((self.obs, self.obs, self.action, self.extras)))
+        for low in range(0, count, step):
+            rows = slice(low, min(low + step, count))
+            if self.next_obs is None:
+                both = _read(self.obs, low, rows.stop + 1, rows.stop + 1 - low)
+                obs, next_obs = _read(both, 0, rows.stop - low), _read(both, 1, rows.stop + 1 - low)
+            else:
+                obs, next_obs = (_read(tree, low, rows.stop) for tree in (self.obs, self.next_obs))
+            action, extras = _read((self.action, self.extras), low, rows.stop)
+            reward = (
+                np.zeros(rows.stop - low, np.float32)
+                if self.reward is None
+                else _read(self.reward, low, rows.stop)
+            )
+            yield Block(
+                obs,
+                build(action, _scalar_if_discrete),
+                _scalar(reward),
+                next_obs,
+                self.terminated[rows],
+                self.truncated[rows],
+                known[rows],
+                first[rows],
+                extras,
+                self.stream,
+            )
+
+    def _check(self, job: Job, count: int) -> bool:
+        """Returns whether obs has the extra row."""
+        parts = {"obs": self.obs, "action": self.action, "reward": self.reward}
+        parts |= {"next_obs": self.next_obs, "truncated": self.truncated, "ends": self.ends}
+        parts = {k: v for k, v in (parts | {"extras": self.extras}).items() if v is not None}
+        for name, tree in parts.items():
+            if not all(is_numeric(array) and array.shape for array in leaves(tree)):
+                raise job.fail(f"{self.name} {name}: expected arrays of numbers".strip())
+        job.require_plausible(parts)
+        has_final = self.next_obs is None and {a.shape[0] for a in leaves(self.obs)} == {count + 1}
+        for name, tree in parts.items():
+            for array in leaves(tree):
+                if array.shape[0] != count + (has_final and name == "obs"):
+                    where = f" in {self.name}" if self.name else ""
+                    raise job.fail(
+                        f"columns of unequal length{where}: {name} has {array.shape[0]} rows, and "
+                        f"the end flags have {count}"
+                    )
+        return has_final
+
+
+def _read(tree: Any, low: int, high: int, padded_to: int = 0) -> Any:
+    def read(array: Any) -> Array:
+        values = np.asarray(array[low : min(high, array.shape[0])])
+        return np.concatenate([values, values[-1:]]) if len(values) < padded_to else values
+
+    return build(tree, read)
+
+
+def _scalar(array: Array) -> Array:
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def _scalar_if_discrete(array: Array) -> Array:
+    return _scalar(array) if array.dtype.kind in "iu" else array
+
+
+class Lazy:
+    """An array-like whose rows come from a function of (low, high)."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any, read: Any) -> None:
+        self.shape, self.dtype, self._read = shape, np.dtype(dtype), read
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self._read(rows.start, rows.stop)  # type: ignore[no-any-return]
+
+
+def rolled(array: Array, start: int, count: int) -> Lazy:
+    """`count` rows of a ring, from `start` on."""
+
+    def read(low: int, high: int) -> Array:
+        return array[np.arange(start + low, start + high) % len(array)]
+
+    return Lazy((count, *array.shape[1:]), array.dtype, read)
