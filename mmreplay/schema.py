@@ -52,6 +52,8 @@ class Leaf:
         expected = rows + self.shape
         if array.shape != expected:
             raise ArgumentError(f"{name}: expected shape {expected}, got {array.shape}")
+        if rows and array.dtype == self.dtype and array[:1].flags.c_contiguous:
+            return array  # such as a sliding window over frames, which a copy would blow up
         if keep is not None and array.dtype != self.dtype:
             array = array.copy()
             array[~keep] = 0

@@ -222,3 +222,15 @@ def test_limits_are_refused_quickly(new):
         new(at=None).add(tuple(range(300)), 0, 0, None, False)
     with pytest.raises(ValueError, match="string keys"):
         new(at=None).add({1: 0}, 0, 0, None, False)
+
+
+def test_batches_of_overlapping_reversed_and_repeated_rows(new):
+    frames, replay = np.arange(12 * 100).reshape(12, 10, 10), new()
+    stacks = np.moveaxis(np.lib.stride_tricks.sliding_window_view(frames, 4, axis=0), -1, 1)
+    actions, rewards = np.arange(16)[::-2], np.broadcast_to(np.float32(2), 8)
+    replay.extend(stacks[:-1], actions, rewards, stacks[1:], False)
+    batch = replay.get(replay.ids)
+    assert_same(
+        (batch.obs, batch.action, batch.reward, batch.next_obs),
+        (stacks[:-1], actions, rewards, stacks[1:]),
+    )

@@ -1,5 +1,6 @@
 """What passes between a store and another format."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -119,10 +120,13 @@ def firsts_after(ends: Array, starts_episode: bool) -> Array:
 def differ(a: Any, b: Any) -> Array:
     """For each row of two trees of arrays, whether any byte differs."""
     verdicts = []
-    for pair in zip(leaves(a), leaves(b), strict=True):
-        x, y = (
-            np.ascontiguousarray(p, pair[0].dtype).reshape(len(p), -1 if p.size else 0)
-            for p in pair
-        )
-        verdicts.append((x.view(np.uint8) != y.view(np.uint8)).any(axis=1))
+    for x, y in zip(leaves(a), leaves(b), strict=True):
+        verdicts.append((_words(x) != _words(y.astype(x.dtype, copy=False))).any(axis=1))
     return np.logical_or.reduce(verdicts)  # type: ignore[no-any-return]
+
+
+def _words(array: Array) -> Array:
+    """Each row as a list of the widest integers that fit, without a copy where that can be."""
+    rows = array if array[:1].flags.c_contiguous else np.ascontiguousarray(array)
+    rows = rows.reshape(len(rows), math.prod(rows.shape[1:])).view(np.uint8)
+    return rows if rows.shape[1] % 8 else rows.view(np.uint64)

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from mmreplay import schema as schemas
 from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows, differ
@@ -190,7 +191,9 @@ def _observations(
         raise job.fail(f"the index of {leaf.name} points outside its frames, or is out of order")
     held, sides = frames.rows(low, high), []
     for starts in (index - low).T:
-        picked = held[starts[:, None] + np.arange(stack.depth)]
+        windows = np.moveaxis(sliding_window_view(held, stack.depth, axis=0), -1, 1)
+        slides = (np.diff(starts) == 1).all()  # then nothing is copied
+        picked = windows[starts[0] : starts[-1] + 1] if slides else windows[starts]
         sides.append(
             np.moveaxis(picked, 1, stack.axis + 1 if stack.depth > 1 else 1).reshape(
                 len(index), *leaf.shape

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
@@ -36,6 +37,9 @@ class Sink:
         self.attrs, self._create = root.attrs, create
         self._arrays: dict[str, Any] = {}
         self._waiting: dict[str, list[Array]] = {}
+        self._chunk_rows: dict[str, int] = {}
+        self._pool = ThreadPoolExecutor(1)  # compresses while the next rows are decoded
+        self._writing: Future[None] | None = None
 
     @classmethod
     @contextmanager
@@ -50,9 +54,7 @@ class Sink:
 
         # Through a Python file, a full disk is an ordinary OSError.
         with open(path, "w+b", buffering=0) as raw, h5py.File(raw, "w", rdcc_nbytes=0) as file:
-            sink = cls(file, create)
-            yield sink
-            sink.finish()
+            yield from cls(file, create)._use()
 
     @classmethod
     @contextmanager
@@ -60,9 +62,12 @@ class Sink:
         import zarr
 
         root = zarr.open_group(zarr.storage.LocalStore(path), mode="w", zarr_format=version)
-        sink = cls(root, root.create_array)
-        yield sink
-        sink.finish()
+        yield from cls(root, root.create_array)._use()
+
+    def _use(self) -> Iterator["Sink"]:
+        with self._pool:
+            yield self
+            self.finish()
 
     def append(self, name: str, values: Array, expected: int) -> None:
         """`expected` is about how many rows there will be, so that no chunk is mostly empty."""
@@ -75,21 +80,32 @@ class Sink:
             self._arrays[name] = self._create(
                 name, shape=(0, *row), dtype=values.dtype, chunks=chunks
             )
-            self._waiting[name] = []
+            self._waiting[name], self._chunk_rows[name] = [], rows
         self._waiting[name].append(values)
-        chunk, waiting = self._arrays[name].chunks[0], sum(map(len, self._waiting[name]))
+        chunk, waiting = self._chunk_rows[name], sum(map(len, self._waiting[name]))
         if waiting >= CHUNKS_AT_ONCE * chunk:
             self._write(name, waiting - waiting % chunk)
 
     def _write(self, name: str, rows: int | None) -> None:
-        array, waiting = self._arrays[name], self._waiting[name]
+        waiting = self._waiting[name]
         values = waiting[0] if len(waiting) == 1 else np.concatenate(waiting)
-        ready, start = values[:rows], array.shape[0]
-        array.resize((start + len(ready), *array.shape[1:]))
-        if ready.size:
-            array[start:] = ready
+        ready = values[:rows]
         self._waiting[name] = [values[len(ready) :].copy()]
+        self._wait()
+        self._writing = self._pool.submit(_extend, self._arrays[name], ready)
+
+    def _wait(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
 
     def finish(self) -> None:
         for name in self._arrays:
             self._write(name, None)
+        self._wait()
+
+
+def _extend(array: Any, values: Array) -> None:
+    start = array.shape[0]
+    array.resize((start + len(values), *array.shape[1:]))
+    if values.size:
+        array[start:] = values

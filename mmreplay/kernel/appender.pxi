@@ -102,6 +102,20 @@ cdef bint bind(plan, value, const uint8_t **pointers) except -1:
     return True
 
 
+cdef struct Strided:
+    const uint8_t *base
+    Py_ssize_t stride
+
+
+cdef Strided rows_of(cnp.ndarray array, Py_ssize_t count, size_t width) except *:
+    """Rows may lie anywhere, and overlap as in a sliding window, if each is contiguous."""
+    if array is None or not array.ndim or array.shape[0] != count or <size_t> array.nbytes != count * width:
+        raise ValueError("the rows do not fit the log")
+    if not cnp.PyArray_IS_C_CONTIGUOUS(array) and not cnp.PyArray_IS_C_CONTIGUOUS(array[:1]):
+        raise ValueError("the rows are not contiguous")
+    return Strided(<const uint8_t *> array.data, array.strides[0])
+
+
 cdef int truth(value) except -2:
     """1 or 0 for a bool, or for the integers 1 and 0; otherwise -1."""
     if value is False or value is True:
@@ -212,19 +226,19 @@ cdef class Appender:
                  const uint8_t[::1] flags, const int8_t[::1] first, Py_ssize_t position):
         cdef size_t i, count = self.log.c.n_columns + self.log.c.n_screens
         cdef Py_ssize_t row, n = flags.shape[0]
-        cdef const uint8_t **bases = <const uint8_t **> allocate(3 * count, sizeof(void *))
-        cdef size_t *widths = <size_t *> (bases + 2 * count)
+        cdef Strided *arrays = <Strided *> allocate(2 * count, sizeof(Strided))
+        cdef size_t width
         cdef bint sound = len(values) == len(nexts) == <Py_ssize_t> count and streams.shape[0] == first.shape[0] == n
         cdef bint has_nexts = True
         try:
             for i in range(count if sound else 0):
                 if i < self.log.c.n_columns:
-                    widths[i] = self.log.c.widths[i]
+                    width = self.log.c.widths[i]
                 else:
-                    widths[i] = self.log.c.screen_sizes[i - self.log.c.n_columns]
-                bases[i] = rows_of(values[i], n * widths[i])
+                    width = self.log.c.screen_sizes[i - self.log.c.n_columns]
+                arrays[i] = rows_of(values[i], n, width)
                 if nexts[i] is not None:
-                    bases[count + i] = rows_of(nexts[i], n * widths[i])
+                    arrays[count + i] = rows_of(nexts[i], n, width)
                 elif i >= self.log.c.n_columns or self.log.c.paired[i]:
                     has_nexts = False
             with nogil:
@@ -234,22 +248,15 @@ cdef class Appender:
                     sound = sound and (has_nexts or not flags[row] & MM_HAS_NEXT)
                     if not sound:
                         break
-                    for i in range(count):
-                        self.row.values[i] = bases[i] + row * widths[i]
-                        self.row.nexts[i] = bases[count + i] + row * widths[i] if bases[count + i] else NULL
+                    for i in range(2 * count):  # the nexts follow the values
+                        self.row.values[i] = arrays[i].base + row * arrays[i].stride if arrays[i].base else NULL
                     self.row.stream, self.row.flags, self.row.first = streams[row], flags[row], first[row]
                     if not self.append():
                         with gil:
                             raise MemoryError
                     position += 1
         finally:
-            free(bases)
+            free(arrays)
         if not sound:
             raise ValueError("the rows do not fit the log")
         return position
-
-
-cdef const uint8_t *rows_of(cnp.ndarray array, size_t size) except? NULL:
-    if array is None or <size_t> cnp.PyArray_NBYTES(array) != size or not cnp.PyArray_IS_C_CONTIGUOUS(array):
-        raise ValueError("the rows do not fit the log")
-    return <const uint8_t *> array.data
