@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,7 @@ def read(job: Job) -> Iterator[Block]:
             }
             if isinstance(about.get("env_spec"), str | bytes):
                 job.metadata["env_id"] = (json.loads(about["env_spec"]) or {}).get("id")
-        yield from table.blocks(job)
+        yield from replace(table, boxes_discrete=False).blocks(job)
     if count < int(about.get("total_episodes", 0)):
         raise job.fail(
             f"it is incomplete: {count} of its {about['total_episodes']} episodes are there"

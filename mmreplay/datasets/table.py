@@ -49,6 +49,7 @@ class Table:
     starts_episode: bool = True
     stream: int = 0
     name: str = ""
+    boxes_discrete: bool = True  # the format gives a discrete action an axis of length 1
 
     def blocks(self, job: Job) -> Iterator[Block]:
         count = len(self.terminated)
@@ -76,7 +77,7 @@ class Table:
             )
             yield Block(
                 obs,
-                build(action, _scalar_if_discrete),
+                build(action, _scalar_if_discrete) if self.boxes_discrete else action,
                 _scalar(reward),
                 next_obs,
                 self.terminated[rows],

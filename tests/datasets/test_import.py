@@ -16,7 +16,7 @@ import zarr
 import mmreplay
 from mmreplay.datasets import blocks
 from tests.classic.test_text import Command
-from tests.support import contents, run
+from tests.support import assert_same, contents, run
 
 ROWS = np.arange(1, 8)
 FLAT = {"observations": ROWS[:, None] * 1.0, "actions": ROWS, "rewards": ROWS[:, None] / 10}
@@ -245,6 +245,26 @@ def test_a_wrapped_stable_baselines_buffer(imported, tmp_path, kind):
     assert set(imported.replay.column("action")[:, 0]) == {5, 2}
     code = "mmreplay.import_dataset(*sys.argv[1:]); print('torch' in sys.modules)"
     assert run(code, tmp_path / "b.pkl", tmp_path / "again") == "False"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_hindsight_buffer_of_stable_baselines(imported, tmp_path):
+    sb3 = pytest.importorskip("stable_baselines3")
+    from stable_baselines3.common.envs import BitFlippingEnv
+
+    env, options = BitFlippingEnv(4, max_steps=4), {"copy_info_dict": True}
+    model = sb3.DQN(
+        "MultiInputPolicy",
+        env,
+        buffer_size=50,
+        seed=0,
+        replay_buffer_class=sb3.HerReplayBuffer,
+        replay_buffer_kwargs=options,
+    )
+    model.learn(12).save_replay_buffer(tmp_path / "her.pkl")
+    imported(tmp_path / "her.pkl", "observation")
+    expected = {key: array[:12, 0] for key, array in model.replay_buffer.next_observations.items()}
+    assert_same(imported.replay.column("next_obs"), expected)
 
 
 @pytest.mark.parametrize("safe", [True, False])

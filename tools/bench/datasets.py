@@ -5,6 +5,7 @@ import gzip
 import itertools
 import multiprocessing
 import os
+import pickle
 import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -127,6 +128,22 @@ def measure(size: int, folder: Path) -> list[list[Any]]:
     return [[name, size, memory, time, base, time / base] for name, time, memory, base in rows]
 
 
+def stable_baselines(folder: Path) -> None:
+    from tools.bench.peers import StableBaselines
+
+    recording = play("ms_pacman")
+    peer = StableBaselines(len(recording), *next(recording.steps())[:2], folder)
+    for step in recording.steps():
+        peer.add(*step)
+    with open(path := folder / "buffer.pkl", "wb") as file:
+        pickle.dump(peer.buffer, file, pickle.HIGHEST_PROTOCOL)
+    memory, size = (
+        alone(mmreplay.import_dataset, path, folder / "sb3")[1],
+        path.stat().st_size / 1e6,
+    )
+    print(f"A Stable-Baselines3 pickle of {size:,.0f} MB is imported in {memory:,.0f} MB.\n")
+
+
 def sampling(folder: Path) -> None:
     import minari
 
@@ -176,6 +193,7 @@ def main() -> None:
                 measure(size, folder),
             )
     with scratch() as folder:
+        stable_baselines(folder)
         sampling(folder)
 
 

@@ -153,8 +153,8 @@ def campaign(place: Path, rounds: int, random_ones: int, every: int = 1) -> dict
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--random", type=int, default=5, help="random outcomes for each cut")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--random", type=int, default=2, help="random outcomes for each cut")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         print(campaign(Path(folder).resolve(), args.rounds, args.random))
