@@ -1,9 +1,12 @@
 """What passes between a store and another format."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +14,8 @@ from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.schema import build, leaves
 from mmreplay.storage import rows
 from mmreplay.values import Array
+
+Item = TypeVar("Item")
 
 BLOCK_BYTES = 8 << 20
 MAX_BLOCK_ROWS = 1 << 15
@@ -107,6 +112,15 @@ def row_bytes(tree: Any) -> int:
 
 def block_rows(bytes_per_row: int) -> int:
     return min(max(1, BLOCK_BYTES // (bytes_per_row + 1)), MAX_BLOCK_ROWS)
+
+
+def ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item, None, None]:
+    """The same items, made up to `depth` in advance on another thread. None may be None."""
+    with closing(items), ThreadPoolExecutor(1) as pool:
+        coming = deque(pool.submit(next, items, None) for _ in range(depth))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(pool.submit(next, items, None))
+            yield item
 
 
 def firsts_after(ends: Array, starts_episode: bool) -> Array:

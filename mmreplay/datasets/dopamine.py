@@ -4,14 +4,14 @@ import gzip
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mmreplay import opening, pickles
-from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows, row_bytes
+from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, ahead, block_rows, row_bytes
 from mmreplay.datasets.containers import NpyStream
 from mmreplay.datasets.table import LOST_FINALS, flags
 from mmreplay.values import Array
@@ -82,10 +82,11 @@ class _Checkpoint:
         """gzip cannot seek, so the newer part of a wrapped ring waits in a temporary store."""
         step = block_rows(2 * row_bytes(frames))
         with opening.open(None, stack=None, commit_every=None) as spool:
-            for low in range(0, self.oldest, step):
-                piece = frames[low : min(low + step, self.oldest)]
-                nothing = np.zeros(len(piece), bool)
-                spool.extend(piece, nothing, nothing, None, False)
+            newer = (frames[at : min(at + step, self.oldest)] for at in range(0, self.oldest, step))
+            with closing(ahead(newer, 2)) as pieces:
+                for piece in pieces:
+                    nothing = np.zeros(len(piece), bool)
+                    spool.extend(piece, nothing, nothing, None, False)
             for low in range(self.oldest, self.count, step):
                 yield frames[low : min(low + step, self.count)]
             for low in spool.ids[::step]:

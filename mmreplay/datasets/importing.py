@@ -4,8 +4,7 @@ import errno
 import itertools
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,7 @@ import numpy as np
 
 from mmreplay import opening, state
 from mmreplay.datasets import formats
-from mmreplay.datasets.blocks import FOLLOWS, Block, Job, Summary, differ
+from mmreplay.datasets.blocks import FOLLOWS, Block, Job, Summary, ahead, differ
 from mmreplay.datasets.choosing import verdicts
 from mmreplay.datasets.roles import ROLES
 from mmreplay.errors import ArgumentError, Error, ExistsError, FormatError, NotFoundError
@@ -59,7 +58,7 @@ def import_dataset(
         format = formats.recognise(path) if format is None else format
     job = _job(path, one_of(format, "format", tuple(formats.READERS)), fields, max_episode_steps)
 
-    with closing(_read_ahead(job)) as read:
+    with closing(ahead(_read(job), 4)) as read:
         blocks = filter(len, read if fraction == 1 else _some_episodes(read, keep))
         first = next(blocks, None)
         if first is None:
@@ -106,18 +105,9 @@ def _blamed_on(path: str) -> Iterator[None]:
         ) from error
 
 
-def _read_ahead(job: Job) -> Any:
-    """The reader decompresses the next block while this one is stored."""
-    blocks: Any = formats.READERS[job.summary.format](job)
-    with closing(blocks), ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, blocks, None)
-        while True:
-            with _blamed_on(job.path):
-                block = coming.result()
-            if block is None:
-                return
-            coming = pool.submit(next, blocks, None)
-            yield block
+def _read(job: Job) -> Generator[Block, None, None]:
+    with _blamed_on(job.path):
+        yield from formats.READERS[job.summary.format](job)
 
 
 def _some_episodes(blocks: Iterator[Block], keep: Iterator[bool]) -> Iterator[Block]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -151,26 +151,34 @@ def _read(job: Job, attrs: Any, get: Callable[[str], Any]) -> Iterator[Block]:
             )
     arrays, frames = build((arrays, frames), ChunkedRows)
 
-    step, after_end = block_rows(2 * sum(leaf.size for leaf in leaves(schema))), True
-    for low in range(0, count, step):
-        rows = {name: array.rows(low, min(low + step, count)) for name, array in arrays.items()}
-        pairs = {
-            leaf.name: _observations(
-                job,
-                leaf,
-                stacks[leaf.name],
-                frames[leaf.name],
-                rows[f"index/{safe_name(leaf.name)}"],
-            )
-            for leaf in observed
-        }
-        starts, after_end = np.append(after_end, rows["is_last"][:-1]), rows["is_last"][-1]
-        block = _block(
-            schema, rows, pairs, np.where(rows["is_first"], START, np.where(starts, CUT, FOLLOWS))
-        )
-        cuts = [0, *(np.flatnonzero(np.diff(rows["stream"])) + 1).tolist(), len(block)]
-        for first, stop in pairwise(cuts):
-            yield replace(block.rows(slice(first, stop)), stream=int(rows["stream"][first]))
+    # Stacks that slide along axis 0 are views of their frames; others must be copied out.
+    framed = sum(leaf.size // stacks.get(leaf.name, UNSTACKED).depth for leaf in leaves(schema))
+    can_view = all(stack.depth == 1 or stack.axis == 0 for stack in stacks.values())
+    small, after_end = block_rows(2 * sum(leaf.size for leaf in leaves(schema))), True
+    for low in range(0, count, step := block_rows(framed)):
+        whole = {name: array.rows(low, min(low + step, count)) for name, array in arrays.items()}
+        starts, after_end = np.append(after_end, whole["is_last"][:-1]), whole["is_last"][-1]
+        first = np.where(whole["is_first"], START, np.where(starts, CUT, FOLLOWS))
+        indexes = [whole[f"index/{safe_name(leaf.name)}"] for leaf in observed]
+        for part in _parts(whole["stream"], indexes, small, can_view):
+            pairs = {
+                leaf.name: _observations(
+                    job, leaf, stacks[leaf.name], frames[leaf.name], index[part]
+                )
+                for leaf, index in zip(observed, indexes, strict=True)
+            }
+            yield _block(schema, {k: rows[part] for k, rows in whole.items()}, pairs, first[part])
+
+
+def _parts(streams: Array, indexes: list[Ids], small: int, can_view: bool) -> Iterator[slice]:
+    """Stretches of one stream, each sliding throughout or of at most `small` rows."""
+    jumps = np.zeros(len(streams) - 1, bool)
+    for index in indexes:
+        jumps |= (np.diff(index, axis=0) != 1).any(axis=1)
+    if not can_view or jumps.sum() > len(streams) // 32:
+        jumps = np.arange(1, len(streams)) % small == 0
+    cuts = np.flatnonzero(jumps | (np.diff(streams) != 0)) + 1
+    return (slice(*ends) for ends in pairwise([0, *cuts.tolist(), len(streams)]))
 
 
 def _block(schema: Any, rows: dict[str, Array], pairs: dict[str, Any], first: Array) -> Block:
@@ -179,7 +187,8 @@ def _block(schema: Any, rows: dict[str, Array], pairs: dict[str, Any], first: Ar
         build(schema[name], lambda leaf: rows[safe_name(leaf.name)]) for name in schemas.FIELDS[1:]
     )
     ends = rows["terminated"], rows["truncated"], rows["has_next_obs"]
-    return Block(obs, action, reward, next_obs, *ends, first, extras, 0, rows.get("priority"))
+    stream = int(rows["stream"][0])
+    return Block(obs, action, reward, next_obs, *ends, first, extras, stream, rows.get("priority"))
 
 
 def _observations(

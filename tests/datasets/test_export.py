@@ -77,6 +77,20 @@ def test_frames_are_written_once_and_read_by_the_library_alone(new, tmp_path, na
     assert json.loads(root.attrs["mmreplay"])["stacks"] == {"obs": {"depth": 4, "axis": 0}}
 
 
+def test_long_runs_of_stacks_come_back_from_views_of_their_frames(new, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "MAX_BLOCK_ROWS", 150)
+    frames, replay = moving_frames(404), new()
+    stacks = [frames[i : i + 4] for i in range(401)]
+    add_episode(replay, stacks[:100], "T")
+    add_episode(replay, [*stacks[110:260], None])
+    add_episode(replay, stacks[260:], stream=1)
+    export_dataset(replay, tmp_path / "a.h5")
+    import_dataset(tmp_path / "a.h5", tmp_path / "back")
+    assert_same(
+        everything(new("r", at=tmp_path / "back"), replay.ids), everything(replay, replay.ids)
+    )
+
+
 def test_d4rl_has_the_true_successors(two, tmp_path):
     export_dataset(two, tmp_path / "d.hdf5", "d4rl")
     with h5py.File(tmp_path / "d.hdf5") as file:
