@@ -25,6 +25,10 @@ _ZARR_CODECS = {
 _MAX_CHUNK_BYTES = 2 << 30
 
 
+def files_under(folder: str) -> list[str]:
+    return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+
+
 @contextmanager
 def hdf5_file(path: str) -> Iterator[Any]:
     import h5py

@@ -14,7 +14,7 @@ from mmreplay import opening
 from mmreplay.datasets import d3rlpy, flat, minari, native
 from mmreplay.datasets.blocks import Summary
 from mmreplay.datasets.choosing import verdicts
-from mmreplay.datasets.containers import ZARR_MARKS
+from mmreplay.datasets.containers import ZARR_MARKS, files_under
 from mmreplay.datasets.sinks import Sink
 from mmreplay.datasets.source import Run, Source, walk
 from mmreplay.errors import ArgumentError, CastError, EmptyError, ExistsError
@@ -140,13 +140,9 @@ def _write(source: Source, path: str, dest: str, zarr_format: int) -> None:
             native.write(source, sink)
         if folder != path:  # a zip cannot overwrite, as growing arrays need to
             with zipfile.ZipFile(path, "w") as archive:
-                for file in sorted(_files(folder)):
+                for file in sorted(files_under(folder)):
                     archive.write(file, os.path.relpath(file, folder))
             shutil.rmtree(folder)
-
-
-def _files(folder: str) -> list[str]:
-    return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
 
 
 def _require_replaceable(dest: str, store: str, force: bool) -> None:
@@ -162,7 +158,7 @@ def _require_replaceable(dest: str, store: str, force: bool) -> None:
 
 
 def _publish(new: str, dest: str, old: str) -> None:
-    for file in _files(new) or [new]:
+    for file in files_under(new) or [new]:
         with open(file, "rb") as opened:
             sync_file(opened.fileno())
     for folder, _, _ in os.walk(new):

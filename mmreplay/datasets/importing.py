@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import opening, state
+from mmreplay import kernel, opening, state
 from mmreplay.datasets import formats
 from mmreplay.datasets.blocks import FOLLOWS, Block, Job, Summary, ahead, differ
 from mmreplay.datasets.choosing import verdicts
+from mmreplay.datasets.containers import files_under
 from mmreplay.datasets.roles import ROLES
 from mmreplay.errors import ArgumentError, Error, ExistsError, FormatError, NotFoundError
 from mmreplay.progress import progress
@@ -85,7 +86,7 @@ def _job(path: str, format: str, fields: Any, limit: Any) -> Job:
         raise ArgumentError(f"fields: the keys of the {format} format are fixed")
     if limit is not None and format not in formats.TAKE_TIME_LIMITS:
         raise ArgumentError(f"max_episode_steps: the {format} format marks its own episode ends")
-    files = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
+    files = files_under(path)
     size = sum(os.path.getsize(file) for file in files or [path] if os.path.isfile(file))
     limit = None if limit is None else whole_number(limit, "max_episode_steps", 1)
     return Job(path, Summary(format), fields, limit, size)
@@ -172,7 +173,7 @@ def _store(replay: Replay, block: Block, summary: Summary, writer: Writer) -> No
         block.terminated,
         block.truncated,
     )
-    streams = np.full(count, whole_number(block.stream, "stream", 0, 4095))
+    streams = np.full(count, whole_number(block.stream, "stream", 0, kernel.MAX_STREAMS - 1))
     rows, columns = writer.lay_out(
         Steps(count, *values, block.extras, streams, has_next_obs=block.has_next_obs)
     )
