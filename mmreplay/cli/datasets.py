@@ -38,8 +38,10 @@ def _numbers(_context: Any, _option: Any, text: str | None) -> list[int] | None:
 def _fields(_context: Any, _option: Any, given: tuple[str, ...]) -> dict[str, Any]:
     if not all("=" in text for text in given):
         raise click.BadParameter("expected ROLE=KEY")
-    pairs = (text.split("=", 1) for text in given)
-    return {role: keys.split(",") if "," in keys else keys or None for role, keys in pairs}
+    joined: dict[str, str] = {}
+    for role, keys in (text.split("=", 1) for text in given):
+        joined[role] = f"{joined[role]},{keys}" if role in joined else keys
+    return {role: keys.split(",") if "," in keys else keys or None for role, keys in joined.items()}
 
 
 @contextmanager

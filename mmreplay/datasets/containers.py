@@ -1,19 +1,22 @@
 """Opening HDF5, Zarr and NumPy files so that they can neither run code nor reach other files."""
 
+import importlib
+import itertools
 import json
 import math
 import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 
 from mmreplay import pickles
 from mmreplay.datasets.blocks import Job
-from mmreplay.errors import FormatError
+from mmreplay.errors import FormatError, MissingExtraError
 from mmreplay.values import Array
 
 ZARR_MARKS = (".zgroup", "zarr.json")
@@ -23,6 +26,14 @@ _ZARR_CODECS = {
     *("bytes", "sharding_indexed", "transpose"),
 }
 _MAX_CHUNK_BYTES = 2 << 30
+_MAX_MEMBERS = 10_000
+
+
+def optional(module: str, why: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise MissingExtraError(f'{why} needs {module}: pip install "mmreplay[datasets]"') from None
 
 
 def files_under(folder: str) -> list[str]:
@@ -44,15 +55,18 @@ def hdf5_file(path: str) -> Iterator[Any]:
         yield file
 
 
-def hdf5_tree(node: Any, level: int = 0) -> Any:
+def hdf5_tree(node: Any, level: int = 0, visits: Iterator[int] | None = None) -> Any:
     """A dataset; or a group as a dict, or as a tuple where Minari's `_index_N` names say so."""
-    if level > 16:
-        raise FormatError(f"{node.file.filename}: {node.name!r:.80} is nested too deeply")
+    visits = visits or itertools.count()  # links can make a tiny file a vast tree
+    if level > 16 or next(visits) > _MAX_MEMBERS:
+        raise FormatError(
+            f"{node.file.filename}: {node.name!r:.80} is nested too deeply or too widely"
+        )
     if hasattr(node, "shape"):
         if node.external or node.is_virtual:
             raise FormatError(f"{node.file.filename}: {node.name!r} keeps its data in another file")
         return node
-    parts = {key: hdf5_tree(node[key], level + 1) for key in node}
+    parts = {key: hdf5_tree(node[key], level + 1, visits) for key in node}
     indexed = [f"_index_{i}" for i in range(len(parts))]
     return tuple(parts[key] for key in indexed) if parts and set(parts) == set(indexed) else parts
 
@@ -90,12 +104,31 @@ def zarr_group(path: str) -> Iterator[Any]:
         yield zarr.open_group(store, mode="r", path=zarr_root_in(names), use_consolidated=False)
 
 
+@contextmanager
+def zarr_files(path: str) -> Iterator[dict[str, Callable[[], bytes]]]:
+    """A reader for each file of a Zarr folder or zip, by its name within the tree."""
+    if os.path.isdir(path):
+        yield {os.path.relpath(name, path): partial(_contents, name) for name in files_under(path)}
+        return
+    with zipfile.ZipFile(path) as archive:
+        root = os.path.join(zarr_root_in(archive.namelist()) or "", "")
+        names = (name for name in archive.namelist() if name.startswith(root))
+        yield {name.removeprefix(root): partial(archive.read, name) for name in names}
+
+
+def _contents(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
 def zarr_array(job: Job, group: Any, name: str) -> Any:
     """Some codecs unpickle, so only known ones are let through."""
     try:
         array = group[name]
     except KeyError:
         raise job.fail(f"it lacks the array {name!r}") from None
+    except ValueError as error:  # such as a codec that zarr does not have
+        raise job.fail(f"the array {name!r} cannot be opened: {error}") from None
     metadata = array.metadata.to_dict()
     codecs = json.dumps(
         [metadata.get(k) for k in ("codecs", "filters", "compressor")], default=repr

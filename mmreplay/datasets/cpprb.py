@@ -49,7 +49,8 @@ def read(job: Job) -> Iterator[Block]:
     breaks = differ(table.next_obs, build(table.obs, lambda a: np.roll(a, -1, axis=0))) & ~ended
     is_unwrapped, inner = breaks[-1], np.flatnonzero(breaks[:-1])
     is_wrapped = not is_unwrapped and not ended[-1]  # the last slot runs on into the first
-    if is_wrapped and len(inner) == 1:
+    # Where time limits are flagged too, a break without a flag can only be the join.
+    if len(inner) == 1 and (is_wrapped or (ended[-1] and table.truncated.any())):
         job.summary.note(
             "The buffer had wrapped; its oldest row is found by the break after the newest."
         )

@@ -17,9 +17,13 @@ from mmreplay.schema import Leaf, leaves
 FINAL_ROW = "last_row_is_final_observation"  # our own attribute, which d3rlpy ignores
 
 
+def is_version_2(file: Any) -> bool:
+    return "num_episodes" in file and ("columns" in file or "rewards_0" in file)
+
+
 def read(job: Job) -> Iterator[Block]:
     with hdf5_file(job.path) as file:
-        if "num_episodes" in file:
+        if is_version_2(file):
             if job.fields or job.max_episode_steps:
                 raise ArgumentError("`fields` and `max_episode_steps` do not apply to d3rlpy 2")
             job.summary.note(

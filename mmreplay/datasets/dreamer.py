@@ -17,6 +17,7 @@ from mmreplay.schema import build, leaves
 _NAME = re.compile(r"([0-9]{8}T[0-9]{6}(?:F[0-9]+)?)-(\w{22})-(\w{22})-([0-9]+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _BOOKKEEPING = ("stepid", "id", "reset", "consec", "reward", *_FLAGS)
+_LATENTS_AND_LOGS = re.compile(r"(dyn|enc|dec|log)/.*|log_.*|deter|stoch")
 
 
 class _Chunk(NamedTuple):
@@ -25,6 +26,18 @@ class _Chunk(NamedTuple):
     successor: str
     length: int
     path: str
+
+
+def is_chunk(path: str, keys: set[str]) -> bool:
+    return bool(_NAME.fullmatch(os.path.basename(path))) or {"stepid", *_FLAGS} <= keys
+
+
+def _lone_chunk(path: str) -> _Chunk:
+    if named := _NAME.fullmatch(os.path.basename(path)):
+        return _Chunk("", "only", "", int(named[4]), path)
+    with npz_arrays(path) as arrays:
+        length = arrays["is_first"].shape[0] if "is_first" in arrays else 0
+    return _Chunk("", "only", "", length, path)
 
 
 def chunks_in(path: str) -> list[_Chunk]:
@@ -38,7 +51,7 @@ def chunks_in(path: str) -> list[_Chunk]:
     return []
 
 
-def _chains(chunks: list[_Chunk]) -> Iterator[list[_Chunk]]:
+def _chains(job: Job, chunks: list[_Chunk]) -> Iterator[list[_Chunk]]:
     by_id = {chunk.id: chunk for chunk in sorted(chunks, key=lambda c: (c.length, c.successor))}
     followers = {chunk.successor for chunk in by_id.values()}
     for head in sorted(chunk for chunk in by_id.values() if chunk.id not in followers):
@@ -46,17 +59,21 @@ def _chains(chunks: list[_Chunk]) -> Iterator[list[_Chunk]]:
         while chain[-1].successor in by_id:
             chain.append(by_id.pop(chain[-1].successor))
         yield chain
+    if by_id:
+        raise job.fail(f"the successors of chunk {min(by_id)} lead round in a circle")
 
 
 def read(job: Job) -> Iterator[Block]:
-    chunks = chunks_in(job.path)
+    chunks = chunks_in(job.path) if os.path.isdir(job.path) else [_lone_chunk(job.path)]
+    one_hot = _has_one_hot_actions(job, chunks)
     job.summary.note(
         "Each chain of chunks is one stream. Some adapters mark time limits as terminal."
     )
-    for number, chain in enumerate(_chains(chunks)):
+    for number, chain in enumerate(_chains(job, chunks)):
         carried, is_new = None, True
         for chunk in chain:
             rows = _rows(job, chunk)
+            rows["action"] = _actions(job, rows, one_hot)
             if carried is not None:
                 joined = map(np.concatenate, zip(leaves(carried), leaves(rows), strict=True))
                 rows = build(rows, lambda _, joined=joined: next(joined))  # type: ignore[misc]
@@ -70,11 +87,13 @@ def _rows(job: Job, chunk: _Chunk) -> dict[str, Any]:
     with npz_arrays(chunk.path) as arrays:
         if missing := [key for key in ("reward", *_FLAGS) if key not in arrays]:
             raise job.fail(f"{os.path.basename(chunk.path)} lacks {missing[0]!r}")
-        usable = {k: a for k, a in arrays.items() if is_numeric(a) and k not in _BOOKKEEPING}
+        usable = {
+            k: a for k, a in sorted(arrays.items()) if is_numeric(a) and k not in _BOOKKEEPING
+        }
         roles = Roles(job, usable)
         action = roles.take("action", required=True)
         obs = roles.given("obs") or {
-            k: a for k, a in roles.left.items() if "/" not in k and not k.startswith("log_")
+            k: a for k, a in roles.left.items() if not _LATENTS_AND_LOGS.fullmatch(k)
         }
         if "obs" not in job.fields:
             job.summary.note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
@@ -83,20 +102,39 @@ def _rows(job: Job, chunk: _Chunk) -> dict[str, Any]:
         if any(array.shape[:1] < (chunk.length,) for array in leaves(lazy)):
             raise job.fail(f"{os.path.basename(chunk.path)} has fewer rows than its name says")
         rows: dict[str, Any] = build(lazy, lambda array: array[0 : chunk.length])
-        is_old = "stepid" not in arrays
-    action = rows["action"]
-    if is_old and getattr(action, "ndim", 0) == 2 and action.shape[1] > 1 and _is_one_hot(action):
-        job.summary.note("One-hot actions become indices.")
-        rows["action"] = action.argmax(axis=1).astype(np.int32)
-    elif any(part.dtype.kind == "f" for part in leaves(action)):
-        job.summary.note(
-            "Continuous actions are in [-1, 1]: the chunks do not hold the environment's bounds."
-        )
     return rows
 
 
-def _is_one_hot(action: Any) -> bool:
-    return bool(((action == 0) | (action == 1)).all() and (action.sum(axis=1) <= 1).all())
+def _has_one_hot_actions(job: Job, chunks: list[_Chunk]) -> bool:
+    """Decided once, and by the longest chunk: a short one may hold only dummy actions."""
+    if not chunks:
+        return False
+    longest = max(chunks, key=lambda chunk: (chunk.length, chunk))
+    with npz_arrays(longest.path) as arrays:
+        if "stepid" in arrays:
+            return False
+    return _is_one_hot(_rows(job, longest))
+
+
+def _is_one_hot(rows: dict[str, Any]) -> bool:
+    action = rows["action"]
+    if getattr(action, "ndim", 0) != 2 or action.shape[1] < 2:
+        return False
+    taken = action[rows["is_last"] == 0]
+    return bool(((taken == 0) | (taken == 1)).all() and (taken.sum(axis=1) == 1).all())
+
+
+def _actions(job: Job, rows: dict[str, Any], one_hot: bool) -> Any:
+    if one_hot:
+        if not _is_one_hot(rows):
+            raise job.fail("some chunks have one-hot actions, and others do not")
+        job.summary.note("One-hot actions become indices.")
+        return rows["action"].argmax(axis=1).astype(np.int32)
+    if any(part.dtype.kind == "f" for part in leaves(rows["action"])):
+        job.summary.note(
+            "Continuous actions are in [-1, 1]: the chunks do not hold the environment's bounds."
+        )
+    return rows["action"]
 
 
 def _transitions(rows: dict[str, Any], is_new: bool) -> Block:

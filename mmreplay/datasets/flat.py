@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.datasets.blocks import Block, Job
+from mmreplay.datasets.blocks import Block, Job, differ
 from mmreplay.datasets.containers import hdf5_file, hdf5_tree, npz_arrays
 from mmreplay.datasets.roles import Roles, nested
 from mmreplay.datasets.sinks import Sink, leaf_path
@@ -32,26 +32,31 @@ def read(job: Job) -> Iterator[Block]:
     with _arrays(job.path) as arrays:
         table = table_of(job, arrays)
         job.total = len(table.terminated)
-        yield from table.blocks(job)
+        for block in table.blocks(job):
+            if table.next_obs is not None and _runs_on_after_an_end(block):
+                job.summary.note(
+                    "Some episodes end with the next one's first obs as their next_obs. That is "
+                    "true in a maze, and false in a file saved from D4RL's qlearning_dataset."
+                )
+            yield block
+
+
+def _runs_on_after_an_end(block: Block) -> bool:
+    ends = np.flatnonzero((block.terminated | block.truncated)[:-1])
+    return bool(len(ends)) and not differ(block.rows(ends + 1).obs, block.rows(ends).next_obs).all()
 
 
 def table_of(job: Job, arrays: dict[str, Any]) -> Table:
     roles = Roles(job, arrays)
     obs, action = roles.take("obs", required=True), roles.take("action", required=True)
-    reward, next_obs = (
-        roles.take("reward", required="reward" not in job.fields),
-        roles.take("next_obs"),
-    )
+    reward = roles.take("reward", required="reward" not in job.fields)
+    if reward is None:
+        job.summary.note("No key is the reward, so all are 0.")
+    next_obs = roles.take_next_obs()
     found = {role: roles.take(role) for role in ("terminated", "truncated", "ends", "starts")}
     job.require_plausible(action)
     count = next((a.shape[0] for a in leaves(action) if a.shape), 0)
-    if (
-        (offsets := found["ends"]) is not None
-        and offsets.dtype.kind in "iu"
-        and offsets.shape != (count,)
-    ):
-        job.require_plausible(offsets)
-        found["ends"] = np.isin(np.arange(1, count + 1), offsets[0 : offsets.shape[0]])
+    found["ends"] = _ends_as_flags(job, found["ends"], count)
     marks = {k: np.zeros(count, bool) if v is None else flags(job, v, k) for k, v in found.items()}
     for role, values in marks.items():
         if len(values) != count:
@@ -59,14 +64,17 @@ def table_of(job: Job, arrays: dict[str, Any]) -> Table:
                 f"columns of unequal length: {role} has {len(values)} rows, and action {count}"
             )
 
-    terminated = marks["terminated"] & ~(marks["truncated"] & roles.done_includes_truncation)
+    terminated = marks["terminated"]
+    if roles.terminated_is_done and terminated[marks["truncated"]].all():
+        terminated = terminated & ~marks["truncated"]
     truncated = marks["truncated"] | marks["ends"] & ~terminated
     ends = np.append(marks["starts"][1:], False)[:count]
     tells_timeouts = any(found[role] is not None for role in ("truncated", "ends", "starts"))
+    extras = _extras(job, roles, count, next_obs)
+    table = Table(obs, action, reward, terminated, truncated, next_obs, ends, extras)
     if job.max_episode_steps:
-        truncated |= (
-            _time_limits(terminated | truncated | ends, job.max_episode_steps) & ~terminated
-        )
+        ended = terminated | truncated | ends | (next_obs is not None and table.breaks(job))
+        table.truncated |= _time_limits(ended, job.max_episode_steps) & ~terminated
     elif not tells_timeouts:
         if next_obs is None and (job.summary.format == "d4rl" or not terminated.any()):
             raise ArgumentError(
@@ -81,9 +89,25 @@ def table_of(job: Job, arrays: dict[str, Any]) -> Table:
                 else " An episode starts wherever obs is not the last next_obs."
             )
         )
-    return Table(
-        obs, action, reward, terminated, truncated, next_obs, ends, _extras(job, roles, count)
-    )
+    return table
+
+
+def _ends_as_flags(job: Job, ends: Any, count: int) -> Any:
+    """Ends are a flag for each row, or for each episode the number of rows up to its end."""
+    if not is_numeric(ends) or ends.dtype.kind not in "iu" or ends.shape[:1] in ((), (count,)):
+        return ends
+    job.require_plausible(ends)
+    offsets = np.asarray(ends[0 : ends.shape[0]]).reshape(-1).astype(np.int64)
+    if (np.diff(offsets, prepend=0, append=count) < 0).any():
+        raise job.fail(
+            f"its {len(offsets)} episode ends are neither a flag for each of the {count} rows, "
+            "nor increasing row numbers"
+        )
+    if count - 1 in offsets[-1:]:
+        job.summary.note(
+            "Each episode end is taken to be the row after the last, which leaves one row over."
+        )
+    return np.isin(np.arange(1, count + 1), offsets)
 
 
 def _time_limits(ends: Array, limit: int) -> Array:
@@ -92,14 +116,17 @@ def _time_limits(ends: Array, limit: int) -> Array:
     return (rows - starts + 1) % limit == 0  # type: ignore[no-any-return]
 
 
-def _extras(job: Job, roles: Roles, count: int) -> dict[str, Any]:
+def _extras(job: Job, roles: Roles, count: int, next_obs: Any) -> dict[str, Any]:
     if "extras" in job.fields:
         return roles.given("extras") or {}
-    infos = roles.left.pop("infos") if isinstance(roles.left.get("infos"), dict) else {}
+    infos = roles.left.get("infos")
+    is_apart = isinstance(infos, dict) and not infos.keys() & roles.left.keys()
+    infos = roles.left.pop("infos") if is_apart else {}
     used = {id(array) for role in job.fields for array in leaves(roles.given(role))}
+    used |= {id(array) for array in leaves(next_obs)}
     extras = {}
     for key, tree in (roles.left | infos).items():
-        if any(id(array) in used for array in leaves(tree)):
+        if any(id(array) in used for array in leaves(tree)) or not list(leaves(tree)):
             continue
         if all(is_numeric(array) and array.shape[:1] == (count,) for array in leaves(tree)):
             extras[key] = tree

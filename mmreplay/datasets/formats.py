@@ -17,7 +17,8 @@ from mmreplay.datasets import (
 )
 from mmreplay.datasets.blocks import Reader
 from mmreplay.datasets.containers import ZARR_MARKS, hdf5_file, zarr_group, zarr_root_in
-from mmreplay.errors import FormatError
+from mmreplay.datasets.roles import ROLES
+from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.storage.claim import has_store
 
 READERS: dict[str, Reader] = {
@@ -35,12 +36,14 @@ READERS: dict[str, Reader] = {
     "arrays": flat.read,
 }
 TAKE_TIME_LIMITS = ("d4rl", "d3rlpy", "cpprb", "arrays")
-TAKE_FIELDS = (*TAKE_TIME_LIMITS, "robomimic", "diffusion_policy", "dreamer")
+FREE_ROLES = dict.fromkeys(TAKE_TIME_LIMITS, ROLES) | {
+    "robomimic": ("obs", "next_obs", "action", "reward", "extras"),
+    "diffusion_policy": ("obs", "action", "reward", "terminated", "truncated", "extras"),
+    "dreamer": ("obs", "action", "extras"),
+}
 
 
 def recognise(path: str) -> str:
-    if minari.data_folder(path):
-        return "minari"
     if dopamine.folder_of(path):
         return "dopamine"
     if os.path.isdir(path):
@@ -48,8 +51,12 @@ def recognise(path: str) -> str:
             return _zarr_kind(path)
         if dreamer.chunks_in(path):
             return "dreamer"
+        if minari.data_folder(path):  # last, since any folder may have a metadata.json
+            return "minari"
         if has_store(path):
             raise FormatError(f"{path} is a store already; `mmreplay snapshot` copies one")
+    elif minari.data_folder(path):
+        return "minari"
     else:
         import h5py
 
@@ -62,12 +69,25 @@ def recognise(path: str) -> str:
                 names = archive.namelist()
             if zarr_root_in(names) is not None:
                 return _zarr_kind(path)
-            return "cpprb" if {"safe.npy", "data.npy"} <= set(names) else "arrays"
+            return _npz_kind(path, {name.removesuffix(".npy") for name in names})
         if start[:1] == b"\x80":
             return "sb3"
     raise FormatError(
         f"{path} is in none of the formats that can be imported: {', '.join(READERS)}"
     )
+
+
+def _npz_kind(path: str, keys: set[str]) -> str:
+    if {"safe", "data"} <= keys:
+        return "cpprb"
+    if dreamer.is_chunk(path, keys):
+        return "dreamer"
+    if {"is_first", "is_last", "is_terminal"} <= keys and not any("next" in key for key in keys):
+        raise ArgumentError(
+            f"{path} does not show how its rows line up. Pass `format`: dreamer if a row has the "
+            "reward and flags that came with its observation, or arrays if it is one transition."
+        )
+    return "arrays"
 
 
 def _zarr_kind(path: str) -> str:
@@ -80,7 +100,7 @@ def _hdf5_kind(path: str) -> str:
         keys = set(file)
         if native.ATTRIBUTE in file.attrs:
             return "hdf5"
-        if "num_episodes" in keys or "episode_terminals" in keys:
+        if d3rlpy.is_version_2(file) or "episode_terminals" in keys:
             return "d3rlpy"
         if hasattr(file.get("data"), "keys") and any(k.startswith("demo_") for k in file["data"]):
             return "robomimic"

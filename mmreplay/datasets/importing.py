@@ -51,6 +51,8 @@ def import_dataset(
     keep = verdicts(fraction, seed)
     if not os.path.exists(path):
         raise NotFoundError(errno.ENOENT, f"{path} does not exist")
+    if not (os.path.isfile(path) or os.path.isdir(path)):
+        raise FormatError(f"{path} is neither a file nor a folder; a pipe cannot be imported")
     if append and force:
         raise ArgumentError("`append` adds to a store and `force` replaces it; choose one")
     if has_store(dest) and not (append or force):
@@ -82,8 +84,8 @@ def _job(path: str, format: str, fields: Any, limit: Any) -> Job:
         raise ArgumentError(
             f"fields: expected a dict with keys among {list(ROLES)}, got {fields!r}"
         )
-    if fields and format not in formats.TAKE_FIELDS:
-        raise ArgumentError(f"fields: the keys of the {format} format are fixed")
+    if fixed := [role for role in fields if role not in formats.FREE_ROLES.get(format, ())]:
+        raise ArgumentError(f"fields: the key of {fixed[0]} is fixed in the {format} format")
     if limit is not None and format not in formats.TAKE_TIME_LIMITS:
         raise ArgumentError(f"max_episode_steps: the {format} format marks its own episode ends")
     files = files_under(path)
@@ -100,6 +102,8 @@ def _blamed_on(path: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Error):
             raise
+        if isinstance(error, PermissionError):
+            raise FormatError(f"{path} cannot be read: {error}") from error
         problem = f"{type(error).__name__}: {error}"
         raise FormatError(
             f"{path} cannot be read; it may be truncated or damaged ({problem})"

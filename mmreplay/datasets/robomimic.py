@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
-from mmreplay.datasets.blocks import Block, Job
+from mmreplay.datasets.blocks import Block, Job, differ
 from mmreplay.datasets.containers import hdf5_file, hdf5_tree, numbered, text
 from mmreplay.datasets.roles import Roles
 from mmreplay.datasets.table import Table, flags, last_only
 from mmreplay.errors import ArgumentError
-from mmreplay.schema import build
 
 
 def read(job: Job) -> Iterator[Block]:
@@ -19,13 +19,23 @@ def read(job: Job) -> Iterator[Block]:
             job.metadata = {"env_args": json.loads(text(data.attrs["env_args"]))}
         job.summary.note(
             "Each demo is one episode. It terminates if its last `dones` is set, and is truncated "
-            "otherwise; the extra `dones` has the whole column."
+            "otherwise; the extra `dones` has the whole column. Some conversions set that last "
+            "flag at time limits too."
         )
+        if "mask" in file:
+            job.summary.note("All demos are read, whatever splits `mask` puts them in.")
         for name in numbered(data, "demo_"):
             yield from _demo(job, name, hdf5_tree(data[name])).blocks(job)
 
 
-def _demo(job: Job, name: str, demo: dict) -> Table:  # type: ignore[type-arg]
+def _has_false_final(demo: dict[str, Any]) -> bool:
+    """The converter from D4RL writes the one key `flat`, and repeats the last obs."""
+    groups = [demo.get(name) for name in ("obs", "next_obs")]
+    lasts = [g["flat"][-1:] for g in groups if isinstance(g, dict) and list(g) == ["flat"]]
+    return len(lasts) == 2 and lasts[0].shape == lasts[1].shape and not differ(*lasts).any()
+
+
+def _demo(job: Job, name: str, demo: dict[str, Any]) -> Table:
     roles = Roles(job, demo)
     if "obs" not in demo and "obs" not in job.fields:
         raise ArgumentError(
@@ -33,19 +43,14 @@ def _demo(job: Job, name: str, demo: dict) -> Table:  # type: ignore[type-arg]
             "states as obs with `fields`."
         )
     obs, action, reward = (
-        roles.take("obs"),
+        roles.take("obs", required=True),
         roles.take("action", required=True),
         roles.take("reward"),
     )
-    next_obs = roles.given("next_obs") if "obs" in job.fields else demo.get("next_obs")
-    if "obs" in job.fields and "next_obs" not in job.fields:
-        paths = {id(array): key for key, array in demo.get("obs", {}).items()}
-        following = demo.get("next_obs", {})
-        try:
-            next_obs = build(obs, lambda array: following[paths[id(array)]])
-        except KeyError:
-            next_obs = None
-    if isinstance(obs, dict) and list(obs) == ["flat"] and next_obs is not None:
+    next_obs = roles.take_next_obs()
+    if isinstance(next_obs, dict) and not next_obs:
+        next_obs = None
+    if next_obs is not None and _has_false_final(demo):
         job.summary.note(
             "The last next_obs of a demo converted from D4RL is false, and is dropped."
         )

@@ -6,15 +6,18 @@ from mmreplay.datasets.blocks import Job
 from mmreplay.errors import ArgumentError
 
 USUAL_NAMES = {
-    "obs": "observations observation obs states state screens",
-    "next_obs": "next_observations next_observation next_obs next_states next_state obs2 new_obs",
+    "obs": "observations observation obs obses states state screens",
+    "next_obs": "next_observations next_observation next_obs next_obses obs_next obs2 new_obs "
+    "next_states next_state new_state next_screens",
     "action": "actions action act acts",
     "reward": "rewards reward rew rews",
-    "terminated": "terminals terminal terminated terminations is_terminal dones done",
-    "truncated": "timeouts timeout truncated truncations",
-    "ends": "episode_terminals episode_ends is_last",
-    "starts": "episode_starts is_first",
+    "terminated": "terminals terminal terminated terminateds terminations termination "
+    "is_terminal dones done",
+    "truncated": "timeouts timeout truncated truncateds truncations truncation is_truncated",
+    "ends": "episode_terminals episode_ends is_last dones_float dones done",
+    "starts": "episode_starts episode_start is_first",
 }
+_SECOND_CHOICES = ("state", "done")
 ROLES = (*USUAL_NAMES, "extras")
 
 
@@ -23,7 +26,8 @@ class Roles:
 
     def __init__(self, job: Job, arrays: dict[str, Any]) -> None:
         self._job, self.left = job, dict(arrays)
-        self.done_includes_truncation = False
+        self.terminated_is_done = False
+        self._obs_keys: list[str] = []
         self._all = dict(_paths(arrays, ""))
         for role in job.fields:
             for key in job.keys(role, self._all) or ():
@@ -31,40 +35,74 @@ class Roles:
 
     def given(self, role: str) -> Any:
         """A key gives its array, and a list of keys a dict of them."""
-        keys = self._job.keys(role, self._all)
-        if keys and isinstance(self._job.fields[role], str) and role != "extras":
+        return self._gather(role, self._job.keys(role, self._all) or [])
+
+    def _gather(self, role: str, keys: list[str], names: list[str] | None = None) -> Any:
+        if not keys:
+            return None
+        if isinstance(self._job.fields.get(role, ""), str) and role != "extras":
             return self._all[keys[0]]
-        return {key.rpartition("/")[2]: self._all[key] for key in keys} if keys else None
+        short = [name.rpartition("/")[2] for name in names or keys]
+        names = short if len(set(short)) == len(short) else names or keys
+        return {name: self._all[key] for name, key in zip(names, keys, strict=True)}
+
+    def _usual(self, role: str) -> list[str]:
+        return [key for key in self.left if key.lower() in USUAL_NAMES[role].split()]
+
+    def _only(self, role: str, keys: list[str]) -> list[str]:
+        keys = [key for key in keys if not _is_second_choice(key)] or keys
+        if len(keys) > 1:
+            raise ArgumentError(
+                f"{self._job.path}: {role} could be any of {keys}; choose with `fields`"
+            )
+        return keys
 
     def take(self, role: str, required: bool = False) -> Any:
-        job, names = self._job, USUAL_NAMES[role].split()
+        job = self._job
         if role in job.fields:
-            found = self.given(role)
+            keys, found = job.keys(role, self._all) or [], self.given(role)
         else:
-            keys = [key for key in self.left if key.lower() in names]
-            if role in (
-                "obs",
-                "next_obs",
-                "terminated",
-            ):  # "state" and "done" are the second choice
-                keys = [
-                    k for k in keys if "state" not in k.lower() and "done" not in k.lower()
-                ] or keys
-            if len(keys) > 1:
-                raise ArgumentError(
-                    f"{job.path}: {role} could be any of {keys}; choose with `fields`"
-                )
+            keys = self._only(role, self._usual(role))
             found = self.left.pop(keys[0]) if keys else None
-            if keys and keys[0].lower().startswith("done"):
+            if role == "terminated" and keys and _is_second_choice(keys[0]):
                 job.summary.note(
-                    f"{keys[0]!r} is taken to mean terminated, unless a row is also truncated."
+                    f"{keys[0]!r} is taken to mean terminated, unless it marks every truncation."
                 )
-                self.done_includes_truncation = True
+                self.terminated_is_done = True
+        if role == "obs":
+            self._obs_keys = keys
         if found is None and required:
             raise ArgumentError(
                 f"{job.path}: no {role} among {list(self._all)}; name its key with `fields`"
             )
         return found
+
+    def take_next_obs(self) -> Any:
+        """The successors of what was taken as obs, and never those of another array."""
+        if "next_obs" in self._job.fields:
+            return self.given("next_obs")
+        keys = [self._successor(key) for key in self._obs_keys]
+        if not all(keys):
+            return None
+        for key in keys:
+            self.left.pop(key, None)
+        return self._gather("obs", keys, self._obs_keys)
+
+    def _successor(self, key: str) -> str:
+        head, slash, rest = key.partition("/")
+        spellings = (f"next_{head}".lower(), f"{head}_next".lower())
+        heads = [other for other in self.left if other.lower() in spellings]
+        if not heads and head.lower() in USUAL_NAMES["obs"].split():
+            rivals = {_is_second_choice(other) for other in self._usual("obs") if other != head}
+            heads = [k for k in self._usual("next_obs") if _is_second_choice(k) not in rivals]
+        elif not heads and len(self._obs_keys) == 1 and not self._usual("obs"):
+            heads = self._usual("next_obs")
+        paths = [other + slash + rest for other in self._only("next_obs", heads)]
+        return paths[0] if paths and paths[0] in self._all else ""
+
+
+def _is_second_choice(key: str) -> bool:
+    return any(word in key.lower() for word in _SECOND_CHOICES)
 
 
 def _paths(tree: dict[str, Any], prefix: str) -> Any:
@@ -83,4 +121,4 @@ def nested(arrays: dict[str, Any]) -> dict[str, Any]:
             tree.setdefault(head, {})[rest] = array
         else:
             tree[key] = array
-    return tree
+    return {key: part if key in arrays else nested(part) for key, part in tree.items()}

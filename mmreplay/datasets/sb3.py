@@ -46,6 +46,12 @@ def read(job: Job) -> Iterator[Block]:
         job.summary.note("The buffer did not record timeouts, so they look like terminations.")
     if any(array.ndim == 5 and array.dtype == np.uint8 for array in leaves(buffer["observations"])):
         job.summary.note("Images are channel-first, as Stable-Baselines3 keeps them.")
+    if (bounds := _bounds(buffer.get("action_space"))) is not None:
+        job.summary.note(
+            "Actions are taken to be stored in [-1, 1], and are put back in the space's bounds."
+            if np.isfinite(bounds).all()
+            else "The action space is unbounded, so actions are left as they are stored."
+        )
     for env in range(envs):
         yield from _table(buffer, env, start, count).blocks(job)
 
@@ -69,9 +75,26 @@ def _table(buffer: dict[str, Any], env: int, start: int, count: int) -> Table:
         column("rewards"),
         *ends,
         next_obs,
-        starts_episode=not buffer["full"],
+        starts_episode=_starts_episode(buffer, env),
         stream=env,
     )
+
+
+def _starts_episode(buffer: dict[str, Any], env: int) -> bool:
+    """Whether the oldest row is known to be the first of its episode."""
+    if not buffer["full"]:
+        return True
+    oldest = int(buffer["pos"]) % len(buffer["dones"])
+    if buffer.get("next_observations") is None:  # that row is dropped, but its flag is intact
+        return bool(buffer["dones"][oldest, env])
+    if "ep_length" in buffer:  # HER zeroes the length of an episode that it begins to overwrite
+        return bool(buffer["ep_length"][oldest, env] and buffer["ep_start"][oldest, env] == oldest)
+    return False
+
+
+def _bounds(space: Any) -> Any:
+    is_box = isinstance(space, StandIn) and space.kind == "Box"
+    return [space.attributes()[name] for name in ("low", "high")] if is_box else None
 
 
 def _unboxed(tree: Any, space: Any) -> Any:
@@ -86,13 +109,13 @@ def _unboxed(tree: Any, space: Any) -> Any:
 
 def _rescaled(action: Lazy, space: Any) -> Lazy:
     """Box actions are stored in [-1, 1], and flat."""
-    if not isinstance(space, StandIn) or space.kind != "Box":
+    if (bounds := _bounds(space)) is None:
         return action
-    low, high = (space.attributes()[name] for name in ("low", "high"))
-    is_unit = (low == -1).all() and (high == 1).all()
+    low, high = bounds
+    is_unscaled = ((low == -1).all() and (high == 1).all()) or not np.isfinite(bounds).all()
 
     def read(first: int, stop: int) -> Any:
         scaled = action[first:stop].reshape(-1, *low.shape)
-        return scaled if is_unit else low + 0.5 * (scaled + 1) * (high - low)
+        return scaled if is_unscaled else low + 0.5 * (scaled + 1) * (high - low)
 
     return Lazy((action.shape[0], *low.shape), action.dtype, read)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.datasets.blocks import Block, Job, block_rows, firsts_after, row_bytes
+from mmreplay.datasets.blocks import Block, Job, block_rows, differ, firsts_after, row_bytes
 from mmreplay.schema import build, leaves
 from mmreplay.values import NUMERIC_KINDS, Array
 
@@ -50,6 +50,22 @@ class Table:
     stream: int = 0
     name: str = ""
     boxes_discrete: bool = True  # the format gives a discrete action an axis of length 1
+    is_one_episode: bool = False  # so even after a flag, the next row is the successor
+
+    def __post_init__(self) -> None:
+        self.next_obs = _ordered_like(self.obs, self.next_obs)
+
+    def breaks(self, job: Job) -> Array:
+        """For each row, whether the row after it does not go on from its stored next_obs."""
+        count = len(self.terminated)
+        self._check(job, count)
+        found, step = np.zeros(count, bool), block_rows(2 * row_bytes(self.obs))
+        for low in range(0, count - 1, step):
+            high = min(low + step, count - 1)
+            found[low:high] = differ(
+                _read(self.obs, low + 1, high + 1), _read(self.next_obs, low, high)
+            )
+        return found
 
     def blocks(self, job: Job) -> Iterator[Block]:
         count = len(self.terminated)
@@ -57,7 +73,7 @@ class Table:
         ends = self.terminated | self.truncated | (False if self.ends is None else self.ends)
         first, known = firsts_after(ends, self.starts_episode), np.ones(count, bool)
         if self.next_obs is None:
-            known = ~ends
+            known = ~ends | self.is_one_episode
             known[-1:] = has_final
             if not known.all():
                 job.summary.note(LOST_FINALS)
@@ -96,6 +112,12 @@ class Table:
         for name, tree in parts.items():
             if not all(is_numeric(array) and array.shape for array in leaves(tree)):
                 raise job.fail(f"{self.name} {name}: expected arrays of numbers".strip())
+        shapes = [
+            build(tree, lambda a: a.shape[1:])
+            for tree in (self.obs, parts.get("next_obs", self.obs))
+        ]
+        if shapes[0] != shapes[1]:
+            raise job.fail(f"obs is shaped {shapes[0]}, and next_obs {shapes[1]}")
         job.require_plausible(parts)
         has_final = self.next_obs is None and {a.shape[0] for a in leaves(self.obs)} == {count + 1}
         for name, tree in parts.items():
@@ -107,6 +129,13 @@ class Table:
                         f"the end flags have {count}"
                     )
         return has_final
+
+
+def _ordered_like(model: Any, tree: Any) -> Any:
+    """Leaves are compared in order, and a file may list the keys of two groups differently."""
+    if not (isinstance(model, dict) and isinstance(tree, dict) and model.keys() == tree.keys()):
+        return tree
+    return {key: _ordered_like(part, tree[key]) for key, part in model.items()}
 
 
 def _read(tree: Any, low: int, high: int, padded_to: int = 0) -> Any:
