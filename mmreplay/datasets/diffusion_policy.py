@@ -1,18 +1,21 @@
 """The Zarr replay buffers of diffusion-policy."""
 
+import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from mmreplay.datasets import jpeg2000
 from mmreplay.datasets.blocks import Block, Job
-from mmreplay.datasets.containers import ChunkedRows, zarr_array, zarr_group
-from mmreplay.datasets.roles import Roles
+from mmreplay.datasets.containers import ChunkedRows, zarr_array, zarr_files, zarr_group
+from mmreplay.datasets.roles import Roles, nested
 from mmreplay.datasets.table import Lazy, Table, flags, is_numeric
 
 
 def read(job: Job) -> Iterator[Block]:
-    with zarr_group(job.path) as group:
+    with zarr_group(job.path) as group, zarr_files(job.path) as files:
         offsets = zarr_array(job, group, "meta/episode_ends")
         job.require_plausible(offsets)
         offsets = offsets[:]
@@ -23,9 +26,7 @@ def read(job: Job) -> Iterator[Block]:
         ):
             raise job.fail("meta/episode_ends is not a list of increasing row numbers")
         count = job.total = int(offsets.max(initial=0))
-        arrays = {
-            key: zarr_array(job, group, f"data/{key}") for key in sorted(group["data"].array_keys())
-        }
+        arrays = dict(_arrays(job, group, files))
         job.require_plausible(arrays)
         for key, array in arrays.items():
             if array.shape[0] < count:
@@ -34,7 +35,7 @@ def read(job: Job) -> Iterator[Block]:
                 )
             if array.shape[0] > count:
                 job.summary.note("Rows after the last episode's end are left out.")
-        roles = Roles(job, {k: _first_rows(a, count) for k, a in arrays.items() if is_numeric(a)})
+        roles = Roles(job, nested({k: _first_rows(a, count) for k, a in arrays.items()}))
         action, reward = roles.take("action", required=True), roles.take("reward")
         found = [roles.take(role) for role in ("terminated", "truncated")]
         ends = [np.zeros(count, bool) if a is None else flags(job, a, "flags") for a in found]
@@ -52,6 +53,24 @@ def read(job: Job) -> Iterator[Block]:
         yield from Table(
             obs, action, reward, ends[0], ends[1] | last & ~ends[0], extras=extras
         ).blocks(job)
+
+
+def _arrays(job: Job, group: Any, files: jpeg2000.Files) -> Iterator[tuple[str, Any]]:
+    """Listed from the files, because zarr cannot list a group that has an unknown codec."""
+    for name in sorted(files):
+        if not (match := re.fullmatch(r"data/(.+)/(\.zarray|zarr\.json)", name)):
+            continue
+        key, about = match[1], json.loads(files[name]())
+        if about.get("node_type") == "group":
+            continue
+        if jpeg2000.is_used_by(about):
+            yield key, jpeg2000.Frames(job, files, f"data/{key}", about)
+        elif about.get("dtype") != "|O" and is_numeric(
+            array := zarr_array(job, group, f"data/{key}")
+        ):
+            yield key, array
+        else:
+            job.summary.note(f"{key!r} is left out: it does not hold numbers.")
 
 
 def _first_rows(array: Any, count: int) -> Lazy:

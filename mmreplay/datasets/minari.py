@@ -1,7 +1,5 @@
 """Minari datasets: reading HDF5, Arrow and Parquet ones from 0.4 on, and writing HDF5 ones."""
 
-import importlib
-import io
 import json
 import os
 import re
@@ -11,34 +9,29 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.datasets import minari_arrow
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.containers import hdf5_file, hdf5_tree, numbered, text
 from mmreplay.datasets.episodic import EpisodeWriter, new_file
+from mmreplay.datasets.minari_values import after_reset, common_infos, jpegs, without_text
 from mmreplay.datasets.sinks import leaf_path, safe_name
 from mmreplay.datasets.source import Run, Source
 from mmreplay.datasets.table import Lazy, Table, flags, is_numeric
-from mmreplay.errors import MissingExtraError
-from mmreplay.schema import Leaf, build, leaves
-from mmreplay.values import Array
+from mmreplay.errors import EmptyError
+from mmreplay.schema import Leaf, build
 
 MAIN = "main_data.hdf5"
+NO_FINAL = "final_observation_is_unknown"  # our own attribute, which Minari ignores
 _KEPT = ("dataset_id", "algorithm_name", "author", "description", "ref_min_score", "ref_max_score")
 
 
 def data_folder(path: str) -> str | None:
-    if os.path.basename(path) == MAIN:
+    if os.path.basename(path) in (MAIN, "metadata.json"):
         return os.path.dirname(path)
     for folder in (os.path.join(path, "data"), path):
         if any(os.path.isfile(os.path.join(folder, name)) for name in (MAIN, "metadata.json")):
             return folder
     return None
-
-
-def _need(module: str, why: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise MissingExtraError(f'{why} needs {module}: pip install "mmreplay[datasets]"') from None
 
 
 def read(job: Job) -> Iterator[Block]:
@@ -49,9 +42,12 @@ def read(job: Job) -> Iterator[Block]:
     if os.path.exists(f"{folder}/metadata.json"):
         with open(f"{folder}/metadata.json", encoding="utf-8-sig") as file:
             about = json.load(file)
-    episodes = _hdf5_episodes if about.get("data_format", "hdf5") == "hdf5" else _arrow_episodes
+    if about.get("data_format", "hdf5") == "hdf5":
+        episodes = _hdf5_episodes(job, folder, about)
+    else:
+        episodes = minari_arrow.episodes(job, folder, about["data_format"], _spaces(about))
     count = 0
-    for count, table in enumerate(episodes(job, folder, about), 1):
+    for count, table in enumerate(episodes, 1):
         if count == 1:
             job.total = int(about["total_steps"]) if "total_steps" in about else None
             job.metadata = {
@@ -59,7 +55,12 @@ def read(job: Job) -> Iterator[Block]:
             }
             if isinstance(about.get("env_spec"), str | bytes):
                 job.metadata["env_id"] = (json.loads(about["env_spec"]) or {}).get("id")
-        yield from replace(table, boxes_discrete=False).blocks(job)
+        if (table.terminated | table.truncated)[:-1].any():
+            job.summary.note("An episode with an end flag before its last step is split there.")
+        obs, action = without_text(job, table.obs), without_text(job, table.action)
+        yield from replace(
+            table, obs=obs, action=action, boxes_discrete=False, is_one_episode=True
+        ).blocks(job)
     if count < int(about.get("total_episodes", 0)):
         raise job.fail(
             f"it is incomplete: {count} of its {about['total_episodes']} episodes are there"
@@ -67,63 +68,50 @@ def read(job: Job) -> Iterator[Block]:
 
 
 def _spaces(about: dict[str, Any]) -> list[Any]:
-    return [
-        json.loads(text(about.get(f"{name}_space", "null"))) for name in ("observation", "action")
-    ]
+    spaces = (about.get(f"{name}_space") for name in ("observation", "action"))
+    return [json.loads(text(s)) if isinstance(s, str | bytes) else s for s in spaces]
 
 
 def _hdf5_episodes(job: Job, folder: str, about: dict[str, Any]) -> Iterator[Table]:
     with hdf5_file(f"{folder}/{MAIN}") as file:
         about.update({key: value for key, value in file.attrs.items() if key not in about})
         names, spaces = numbered(file, "episode_"), _spaces(about)
-        infos = _common_infos(job, file, names)
+        infos = common_infos(
+            job, ((_infos(file[name]), len(file[name]["rewards"])) for name in names)
+        )
         for name in names:
             episode = file[name]
-            obs, action = (
-                _with_images(job, hdf5_tree(episode[key]), space)
-                for key, space in zip(("observations", "actions"), spaces, strict=True)
-            )
+            trees = [hdf5_tree(episode[key]) for key in ("observations", "actions", "rewards")]
+            if name == names[0]:  # whose dtypes become the store's
+                trees = [build(tree, lambda array: _widened(array, names)) for tree in trees]
+            obs, action = (_with_images(job, trees[i], spaces[i]) for i in (0, 1))
+            if NO_FINAL in episode.attrs:
+                obs = build(obs, lambda array: _view(array, array.shape[0] - 1, array.dtype))
             terminated, truncated = (
                 flags(job, hdf5_tree(episode[key]), key) for key in ("terminations", "truncations")
             )
-            extras = {key: build(hdf5_tree(episode["infos"][key]), _after_reset) for key in infos}
-            yield Table(
-                obs,
-                action,
-                hdf5_tree(episode["rewards"]),
-                terminated,
-                truncated,
-                extras=extras,
-                name=name,
-            )
+            extras = after_reset(_infos(episode), infos) if infos else {}
+            yield Table(obs, action, trees[2], terminated, truncated, extras=extras, name=name)
 
 
-def _after_reset(array: Any) -> Lazy:
-    shape = (array.shape[0] - 1, *array.shape[1:])
-    return Lazy(shape, array.dtype, lambda low, high: array[low + 1 : high + 1])
+def _infos(episode: Any) -> Any:
+    return hdf5_tree(episode["infos"]) if "infos" in episode else {}
 
 
-def _common_infos(job: Job, file: Any, names: list[str]) -> list[str]:
-    """The infos that are numbers of one shape and dtype, after every step of every episode."""
-    common: dict[str, Any] | None = None
-    for name in names:
-        infos, rows = file[name].get("infos", {}), (len(file[name]["rewards"]) + 1,)
-        trees = {
-            key: hdf5_tree(infos[key])
-            for key in (infos if common is None else common)
-            if key in infos
-        }
-        kinds = {
-            key: build(tree, lambda a: (a.shape[1:], a.dtype))
-            for key, tree in trees.items()
-            if all(is_numeric(a) and a.shape[:1] == rows for a in leaves(tree))
-        }
-        common = {key: kind for key, kind in kinds.items() if common is None or common[key] == kind}
-        if len(common) < len(infos):
-            job.summary.note("Infos that are not numbers at every step are left out.")
-        if not common:
-            break
-    return list(common or ())
+def _widened(array: Any, names: list[str]) -> Any:
+    """Minari does not cast, so a later episode can have floats where the first has integers."""
+    import h5py
+
+    if not is_numeric(array) or not array.shape:
+        return array
+    file, member = array.file.id, array.name.split("/", 2)[-1]
+    dtypes = {h5py.h5d.open(file, f"{name}/{member}".encode()).dtype for name in names}
+    dtype = np.result_type(*(dtype for dtype in dtypes if dtype.kind != "O"))
+    return array if dtype == array.dtype else _view(array, array.shape[0], dtype)
+
+
+def _view(array: Any, rows: int, dtype: Any) -> Lazy:
+    return Lazy((rows, *array.shape[1:]), dtype, lambda low, high: array[low:high].astype(dtype))
 
 
 def _with_images(job: Job, tree: Any, space: Any) -> Any:
@@ -140,68 +128,10 @@ def _with_images(job: Job, tree: Any, space: Any) -> Any:
     shape = tuple((space or {}).get("shape", ()))
     is_image = len(shape) > 1 and space["dtype"] == "uint8"
     is_bytes = (tree.dtype.metadata or {}).get("vlen") == np.uint8
-    return _jpegs(job, tree, shape) if is_bytes or (is_image and tree.shape[1:] != shape) else tree
-
-
-def _jpegs(job: Job, rows: Any, shape: tuple[int, ...]) -> Lazy:
-    image = _need("PIL.Image", "reading JPEG frames")
-    job.summary.note("Frames are stored as JPEG, so they differ a little from what was observed.")
-
-    def decode(data: Any) -> Array:
-        opened = image.open(io.BytesIO(bytes(data)), formats=["JPEG"])
-        if shape and opened.size != (shape[1], shape[0]):
-            raise job.fail(
-                f"a JPEG frame has the size {opened.size}, and its space the shape {shape}"
-            )
-        return np.asarray(opened).reshape(shape) if shape else np.asarray(opened)
-
-    frame = shape or decode(rows[0]).shape
-    return Lazy(
-        (len(rows), *frame),
-        np.uint8,
-        lambda low, high: np.stack([decode(r) for r in rows[low:high]]),
-    )
-
-
-def _arrow_episodes(job: Job, folder: str, about: dict[str, Any]) -> Iterator[Table]:
-    kind = about["data_format"]
-    if kind not in ("arrow", "parquet"):
-        raise job.fail(f"it has the unknown data_format {kind!r}")
-    library = _need("pyarrow.feather" if kind == "arrow" else "pyarrow.parquet", f"reading {kind}")
-    obs_space, action_space = _spaces(about)
-    if obs_space is None or action_space is None:
-        raise job.fail("its metadata.json lacks the spaces, which alone have the shapes")
-    for name in numbered(os.listdir(folder), ""):
-        with open(f"{folder}/{name}/part-0.{kind}", "rb") as file:
-            table = library.read_table(file)
-        if "infos" in table.column_names:
-            job.summary.note("The infos of Arrow and Parquet datasets are left out.")
-        obs = _from_arrow(job, table["observations"].combine_chunks(), obs_space)
-        steps = table.slice(0, max(0, len(table) - 1))  # the last row of the rest is padding
-        action = _from_arrow(job, steps["actions"].combine_chunks(), action_space)
-        reward, *ends = (
-            steps[key].to_numpy() for key in ("rewards", "terminations", "truncations")
-        )
-        yield Table(obs, action, reward, ends[0] != 0, ends[1] != 0, name=f"episode {name}")
-
-
-def _from_arrow(job: Job, column: Any, space: dict[str, Any]) -> Any:
-    kind, parts = space["type"], space.get("subspaces", ())
-    if kind == "Dict":
-        return {key: _from_arrow(job, column.field(key), part) for key, part in parts.items()}
-    if kind == "Tuple":
-        return tuple(_from_arrow(job, column.field(str(i)), part) for i, part in enumerate(parts))
-    if kind == "Text":
-        raise job.fail("it has a Text space, and a store holds only numbers")
-    shape = {"Discrete": (), "MultiDiscrete": np.shape(space.get("nvec", ()))}.get(kind)
-    if shape is None:
-        shape = tuple(
-            np.atleast_1d(space["n"]).tolist() if kind == "MultiBinary" else space["shape"]
-        )
-    if "binary" in str(column.type):
-        return _jpegs(job, column.to_pylist(), shape)
-    values = column.flatten() if "list" in str(column.type) else column
-    return values.to_numpy(zero_copy_only=False).reshape(len(column), *shape)
+    is_matrix = tree.dtype == np.uint8 and len(tree.shape) == 2 and all(tree.shape)
+    if is_matrix and not space:  # JPEGs of equal length, known only by their first and last bytes
+        is_bytes = bytes(tree[0, :3]) + bytes(tree[0, -2:]) == b"\xff\xd8\xff\xff\xd9"
+    return jpegs(job, tree, shape) if is_bytes or (is_matrix and is_image) else tree
 
 
 def write(source: Source, path: str, name: str) -> None:
@@ -212,6 +142,11 @@ def write(source: Source, path: str, name: str) -> None:
         for run, has_final in zip(source.runs, source.has_final, strict=True):
             if length := _write_episode(source, run, has_final, file, len(lengths), actions):
                 lengths.append(length)
+    if not lengths:
+        raise EmptyError(
+            "there is nothing to export: no selected step has the successor that Minari needs"
+        )
+    name = re.sub(r"[^-\w]", "_", name)  # all that Minari allows in an id
     source.summary.transitions, source.summary.episodes = sum(lengths), len(lengths)
     action = source.schema["action"]
     action_space = _space(action)
@@ -256,6 +191,8 @@ def _write_episode(
         return 0
     group = file.create_group(f"episode_{number}")
     group.attrs.update(id=number, total_steps=length)
+    if not has_final and not is_short:
+        group.attrs[NO_FINAL] = True
     writer = EpisodeWriter(group)
     for batch, _ in source.batches([run]):
         later = {"observations": batch.next_obs, "infos": batch.extras}

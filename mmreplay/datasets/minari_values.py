@@ -1,0 +1,100 @@
+"""What Minari's storages have in common: JPEG frames, text and infos."""
+
+import io
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from mmreplay.datasets.blocks import Job
+from mmreplay.datasets.containers import optional
+from mmreplay.datasets.table import Lazy, is_numeric
+from mmreplay.schema import build, leaves
+from mmreplay.values import Array
+
+
+def jpegs(job: Job, rows: Any, shape: tuple[int, ...]) -> Lazy:
+    image = optional("PIL.Image", "reading JPEG frames")
+    job.summary.note("Frames are stored as JPEG, so they differ a little from what was observed.")
+
+    def decode(data: Any) -> Array:
+        opened = image.open(io.BytesIO(bytes(data)), formats=["JPEG"])
+        if shape and opened.size != (shape[1], shape[0]):
+            raise job.fail(
+                f"a JPEG frame has the size {opened.size}, and its space the shape {shape}"
+            )
+        return np.asarray(opened).reshape(shape) if shape else np.asarray(opened)
+
+    frame = shape or decode(rows[0]).shape
+    return Lazy(
+        (len(rows), *frame),
+        np.uint8,
+        lambda low, high: np.stack([decode(r) for r in rows[low:high]]),
+    )
+
+
+def without_text(job: Job, tree: Any) -> Any:
+    """Text in a Dict space, such as MiniGrid's mission, is left out. Other text is refused."""
+    if isinstance(tree, tuple):
+        return tuple(without_text(job, part) for part in tree)
+    if not isinstance(tree, dict):
+        if not is_numeric(tree):
+            raise job.fail("it has a Text space, and a store holds only numbers")
+        return tree
+    texts = [key for key, part in tree.items() if not any(map(is_numeric, leaves(part)))]
+    if len(texts) == len(tree):
+        raise job.fail("it has a Dict space without numbers, and a store holds only those")
+    if texts:
+        job.summary.note(f"The spaces {texts} are left out: a store holds numbers and no text.")
+    return {key: without_text(job, part) for key, part in tree.items() if key not in texts}
+
+
+def common_infos(job: Job, episodes: Iterable[tuple[Any, int]]) -> dict[str, Any]:
+    """The infos that are numbers of one shape at every step, each as a tree of its dtypes.
+
+    `episodes` gives each one's infos and number of steps.
+    """
+    common: dict[str, Any] | None = None
+    shapes: dict[str, Any] = {}
+    for infos, steps in episodes:
+        here = {
+            key: tree
+            for key, tree in infos.items()
+            if {a.shape[:1] if is_numeric(a) else None for a in leaves(tree)} == {(steps + 1,)}
+        }
+        if common is None:
+            shapes = build(here, lambda array: array.shape[1:])
+            common = build(here, lambda array: array.dtype)
+        offered = {*infos, *common}
+        common = {
+            key: _promoted(dtypes, here[key])
+            for key, dtypes in common.items()
+            if key in here and build(here[key], lambda array: array.shape[1:]) == shapes[key]
+        }
+        if len(common) < len(offered):
+            job.summary.note("Infos that are not numbers at every step are left out.")
+        if not common:
+            break
+    return common or {}
+
+
+def _promoted(dtypes: Any, tree: Any) -> Any:
+    return _paired(dtypes, tree, lambda dtype, array: np.promote_types(dtype, array.dtype))
+
+
+def after_reset(infos: Any, dtypes: dict[str, Any]) -> Any:
+    """The common infos, without the row that came from the reset."""
+
+    def rows(dtype: Any, array: Any) -> Lazy:
+        shape = (array.shape[0] - 1, *array.shape[1:])
+        return Lazy(shape, dtype, lambda low, high: array[low + 1 : high + 1].astype(dtype))
+
+    return _paired(dtypes, infos, rows)
+
+
+def _paired(model: Any, tree: Any, make: Any) -> Any:
+    if isinstance(model, dict):
+        return {key: _paired(part, tree[key], make) for key, part in model.items()}
+    if isinstance(model, tuple):
+        return tuple(_paired(part, tree[i], make) for i, part in enumerate(model))
+    return make(model, tree)
