@@ -1,7 +1,7 @@
 """A memory-mapped, compressed, crash-safe experience replay store.
 
-The names in `__all__` and the classes of `mmreplay.classic` are public, and all else private. Each
-is loaded on first use, so a program pays only for what it needs.
+The names in `__all__` and what docs/api.md lists of `classic` and `integrations` are public, and
+all else private. Each is loaded on first use, so a program pays only for what it needs.
 """
 
 from importlib import import_module
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mmreplay.mixing import Mix as Mix
     from mmreplay.mixing import mix as mix
     from mmreplay.opening import open as open
+    from mmreplay.prefetching import Prefetch as Prefetch
     from mmreplay.replay import Replay as Replay
     from mmreplay.sampling.episodes import Episode as Episode
     from mmreplay.sampling.hindsight import Hindsight as Hindsight
@@ -38,6 +39,7 @@ _HOMES = {
     "Hindsight": "sampling.hindsight",
     "LockedError": "errors",
     "Mix": "mixing",
+    "Prefetch": "prefetching",
     "Prioritized": "sampling.samplers",
     "Replay": "replay",
     "Stack": "storage.stacks",
@@ -47,12 +49,13 @@ _HOMES = {
     "mix": "mixing",
     "open": "opening",
 }
+_PACKAGES = ("classic", "integrations")
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
-    if name == "classic":
-        return import_module("mmreplay.classic")
+    if name in _PACKAGES:
+        return import_module(f"mmreplay.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mmreplay' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"mmreplay.{_HOMES[name]}"), name)
@@ -60,4 +63,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "classic"]
+    return [*__all__, *_PACKAGES, "__version__"]

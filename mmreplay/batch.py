@@ -1,5 +1,6 @@
 """What reading returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -47,9 +48,16 @@ class Batch:
         return f"Batch({', '.join(parts)})"
 
 
+def mapped(batch: Batch, change: Callable[[Any], Any], kind: type[Batch] = Batch) -> Batch:
+    """A batch with `change(array)` for each array."""
+    parts = tuple(getattr(batch, name) for name in Batch.__slots__)
+    return kind(*build(parts, lambda array: None if array is None else change(array)))
+
+
 class _Outline:
     def __init__(self, array: Array) -> None:
-        self._text = f"{array.dtype}{list(array.shape)}"
+        is_array = hasattr(array, "dtype") and hasattr(array, "shape")
+        self._text = f"{array.dtype}{list(array.shape)}" if is_array else repr(array)
 
     def __repr__(self) -> str:
         return self._text

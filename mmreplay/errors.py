@@ -1,5 +1,8 @@
 """Every error that mmreplay raises. Each is an `Error`, and also the builtin that fits it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of all errors of this package."""
@@ -70,3 +73,12 @@ class DamageError(StorageError, ValueError):
 
 class MissingFileError(DamageError, FileNotFoundError):
     """A file of the store is gone."""
+
+
+@contextmanager
+def needs(requirement: str) -> Iterator[None]:
+    """Around the import of an optional library: a failure says what to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtraError(f"{error}; pip install '{requirement}'") from error

@@ -14,7 +14,7 @@ from mmreplay.handle import Handle
 from mmreplay.sampling import columns, episodes, samplers, views
 from mmreplay.sampling import priorities as priority_values
 from mmreplay.sampling.episodes import Episode
-from mmreplay.sampling.epochs import Pass
+from mmreplay.sampling.epochs import Pass, checked_share
 from mmreplay.sampling.hindsight import Hindsight, Relabelling
 from mmreplay.sampling.options import MAX_LENGTH, View, ViewOptions, view_of
 from mmreplay.sampling.samplers import Sampler
@@ -259,11 +259,14 @@ class Replay:
         drop_last: bool = False,
         rng: Any = None,
         full_windows: bool = False,
+        ids: range | None = None,
+        part: tuple[int, int] = (0, 1),
         **view: Unpack[ViewOptions],
     ) -> Iterator[Batch]:
         """Batches that hold each transition that `sample` could draw, once in each pass.
 
-        A pass covers the ids held when it begins. Priorities play no part.
+        A pass covers the ids held when it begins, or those of `ids`. Priorities play no part.
+        `part=(k, n)` is the k-th of n shares: processes with equal `ids` and `rng` split a pass.
         """
         handle, count = self._handle, whole_number(batch_size, "batch_size", 1, 2**31)
         passes, checked = whole_number(passes, "passes", 1), view_of(view)
@@ -273,19 +276,21 @@ class Replay:
         )
         shuffle = true_or_false(shuffle, "shuffle")
         least = count if true_or_false(drop_last, "drop_last") else 1
+        ids, part = checked_share(ids, part, self.added)
         if not len(self):
             raise EmptyError("cannot make a pass: the store is empty")
 
         def batches() -> Iterator[Batch]:
             for _ in range(passes):
                 with handle.lock:
-                    current = Pass(handle.store.log, (rng or handle.rng) if shuffle else None)
+                    order = (rng or handle.rng) if shuffle else None
+                    current = Pass(self.ids if ids is None else ids, order, count, part)
                 while True:
                     with handle.lock:
-                        ids = current.take(handle.store.log, rule, count)
-                        if len(ids) < least:
+                        taken = current.take(handle.store.log, rule)
+                        if len(taken) < least:
                             break
-                        batch = views.transitions(handle.store, ids, checked)
+                        batch = views.transitions(handle.store, taken, checked)
                     yield batch
 
         return batches()

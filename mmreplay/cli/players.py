@@ -1,12 +1,9 @@
 """Random play of Gymnasium environments into a store. Gymnasium and ale-py load on first use."""
 
-import copy
 import importlib
 import os
 import sys
 from typing import Any, Protocol
-
-import numpy as np
 
 from mmreplay.cli.command import CommandError
 from mmreplay.replay import Replay
@@ -22,10 +19,10 @@ class Player(Protocol):
     observation_space: Any
     action_space: Any
 
-    def reset(self, env_seed: int, action_seed: int) -> None:
+    def start(self, replay: Replay, env_seed: int, action_seed: int) -> None:
         """Starts an episode in every copy, seeding copy i with `env_seed + i`."""
 
-    def play(self, replay: Replay, count: int, first: bool | None) -> None:
+    def play(self, count: int) -> None:
         """Adds one real step of each of the first `count` copies. Only the last call has fewer."""
 
     def close(self) -> None: ...
@@ -87,37 +84,32 @@ def _is_standard_atari(spec: Any) -> bool:
 
 
 class PlainPlayer:
-    """Separate environments, stepped in turn. Nothing resets by itself, so every step is real."""
+    """Separate environments, stepped in turn, so that the last call can leave some out."""
 
     def __init__(self, spec: Any, copies: int) -> None:
         import gymnasium
 
         self._envs = [gymnasium.make(spec, disable_env_checker=True) for _ in range(copies)]
-        self._obs: list[Any] = []
+        self._recorders: list[Any] = []
         self.observation_space = self._envs[0].observation_space
         self.action_space = self._envs[0].action_space
 
-    def reset(self, env_seed: int, action_seed: int) -> None:
-        self.action_space.seed(action_seed)
-        self._obs = [_own(env.reset(seed=env_seed + i)[0]) for i, env in enumerate(self._envs)]
+    def start(self, replay: Replay, env_seed: int, action_seed: int) -> None:
+        from mmreplay.integrations.gymnasium import Record
 
-    def play(self, replay: Replay, count: int, first: bool | None) -> None:
-        for i, env in enumerate(self._envs[:count]):
-            action = self.action_space.sample()
-            next_obs, reward, terminated, truncated, _ = env.step(_own(action))
-            replay.add(
-                self._obs[i], action, reward, next_obs, terminated, truncated, stream=i, first=first
-            )
-            self._obs[i] = _own(env.reset()[0] if terminated or truncated else next_obs)
+        self.action_space.seed(action_seed)
+        self._recorders = [Record(env, replay, stream=i) for i, env in enumerate(self._envs)]
+        for i, env in enumerate(self._recorders):
+            env.reset(seed=env_seed + i)
+
+    def play(self, count: int) -> None:
+        for env in self._recorders[:count]:
+            if any(env.step(self.action_space.sample())[2:4]):
+                env.reset()
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
-
-
-def _own(value: Any) -> Any:
-    """A copy, since an environment may change in place the arrays that it gives or takes."""
-    return value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
 
 
 class AtariPlayer:
@@ -133,24 +125,20 @@ class AtariPlayer:
             reward_clipping=False,
             **{key: value for key, value in spec.kwargs.items() if key in _ATARI_RULES},
         )
-        self._obs: Any = None
+        self._recorder: Any = None
         self.observation_space = self._env.single_observation_space
         self.action_space = self._env.single_action_space
 
-    def reset(self, env_seed: int, action_seed: int) -> None:
-        self._env.action_space.seed(action_seed)
-        self._obs = self._env.reset(seed=env_seed)[0]
+    def start(self, replay: Replay, env_seed: int, action_seed: int) -> None:
+        from mmreplay.integrations.gymnasium import RecordVector
 
-    def play(self, replay: Replay, count: int, first: bool | None) -> None:
-        action = self._env.action_space.sample()
-        obs, reward, terminated, truncated, info = self._env.step(action)
-        next_obs, ended = obs, terminated | truncated
-        if ended.any():  # those rows of obs already begin the next episode
-            next_obs = obs.copy()
-            next_obs[ended] = info["final_obs"][ended]
-        fields = self._obs, action, reward, next_obs, terminated, truncated
-        replay.add_batch(*(field[:count] for field in fields), first=first)
-        self._obs = obs
+        self._env.action_space.seed(action_seed)
+        self._recorder = RecordVector(self._env, replay)
+        self._recorder.reset(seed=env_seed)
+
+    def play(self, count: int) -> None:
+        self._recorder._recorded[count:] = False
+        self._recorder.step(self._env.action_space.sample())
 
     def close(self) -> None:
         self._env.close()

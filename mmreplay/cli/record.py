@@ -66,9 +66,9 @@ def record(
             with mmreplay.open(store, capacity=capacity, seed=seed, schema=schema) as replay:
                 _require_same_env(replay, spec.id)  # again, now that the lock is held
                 env_seed, action_seed = _seeds(seed, replay.added)
-                player.reset(env_seed, action_seed)
+                player.start(replay, env_seed, action_seed)
                 replay.metadata.update(env_id=spec.id, env_seed=env_seed)
-                played = _play(player, replay, steps, copies, stop, spec.id)
+                played = _play(player, steps, copies, stop, spec.id)
                 replay.commit()
                 held = f"{len(replay):,} in {size(replay.stats()['disk_bytes'])}"
 
@@ -94,16 +94,13 @@ def _seeds(seed: int | None, added: int) -> tuple[int, int]:
     return int(env_seed) >> 2, int(action_seed)  # ale-py needs env_seed + i to fit an int32
 
 
-def _play(
-    player: Player, replay: mmreplay.Replay, steps: int, copies: int, stop: Stop, label: str
-) -> int:
+def _play(player: Player, steps: int, copies: int, stop: Stop, label: str) -> int:
     """Adds `steps` transitions, or fewer if told to stop, and says how many."""
     played = 0
     with progress(steps, label, "step") as bar:
         while played < steps and not stop.requested:
             count = min(copies, steps - played)
-            # A fresh episode may happen to begin on the observation where the last run stopped.
-            player.play(replay, count, first=None if played else True)
+            player.play(count)
             played += count
             bar.update(count)
     return played

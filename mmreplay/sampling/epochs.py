@@ -1,12 +1,13 @@
 """Passes over a store, in a random order that takes no memory to hold."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mmreplay import kernel
-from mmreplay.values import Ids
+from mmreplay.errors import ArgumentError
+from mmreplay.values import Ids, whole_number
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -36,20 +37,41 @@ def _feistel(count: int, keys: np.ndarray) -> Iterator[Ids]:
         yield numbers[numbers < count]
 
 
-class Pass:
-    """One pass over the ids held when it begins. Those evicted before their turn are skipped."""
+def checked_share(ids: Any, part: Any, added: int) -> tuple[range | None, tuple[int, int]]:
+    if ids is not None and not (
+        isinstance(ids, range) and ids.step == 1 and 0 <= ids.start <= ids.stop <= added
+    ):
+        raise ArgumentError(f"ids: expected a range within 0 to {added}, got {ids!r:.80}")
+    if not isinstance(part, tuple | list) or len(part) != 2:
+        raise ArgumentError(f"part: expected (k, n) for the k-th of n shares, got {part!r}")
+    shares = whole_number(part[1], "part", 1)
+    return ids, (whole_number(part[0], "part", 0, shares - 1), shares)
 
-    def __init__(self, log: kernel.Log, rng: "Generator | None") -> None:
-        self._first, count = log.start, log.stop - log.start
+
+def _share(blocks: Iterator[Ids], size: int, part: tuple[int, int]) -> Iterator[Ids]:
+    """Deals out `size` places at a time. Places, because readers may differ on what is drawable."""
+    at = 0
+    for block in blocks:
+        yield block[np.arange(at, at + len(block)) // size % part[1] == part[0]]
+        at += len(block)
+
+
+class Pass:
+    """One share of one pass over some ids. Those evicted before their turn are skipped."""
+
+    def __init__(
+        self, ids: range, rng: "Generator | None", size: int, part: tuple[int, int]
+    ) -> None:
+        self._first, self._size, count = ids.start, size, len(ids)
         in_order = (
             np.arange(at, min(at + BLOCK_ROWS, count)) for at in range(0, count, BLOCK_ROWS)
         )
-        self._blocks = in_order if rng is None else shuffled(count, rng)
+        self._blocks = _share(in_order if rng is None else shuffled(count, rng), size, part)
         self._waiting = np.empty(0, np.int64)
 
-    def take(self, log: kernel.Log, rule: kernel.Rule, count: int) -> Ids:
-        """The next `count` ids that can be drawn; fewer at the end."""
-        parts = [self._waiting[:0]]
+    def take(self, log: kernel.Log, rule: kernel.Rule) -> Ids:
+        """The next `size` ids that can be drawn; fewer at the end."""
+        parts, count = [self._waiting[:0]], self._size
         while count:
             if not len(self._waiting):
                 block = next(self._blocks, None)

@@ -56,6 +56,17 @@ def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
+@contextmanager
+def figure(name: str, panels: int = 1) -> Iterator[Any]:
+    """Yields a row of Matplotlib axes, and saves them among the manual's images."""
+    from matplotlib.figure import Figure
+
+    drawing = Figure((max(6, 3.2 * panels), 3.2), layout="constrained")
+    yield drawing.subplots(1, panels, squeeze=False)[0]
+    (RUNS.parent / "docs/images").mkdir(parents=True, exist_ok=True)
+    drawing.savefig(RUNS.parent / f"docs/images/{name}.png", dpi=90)
+
+
 def print_machine() -> None:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []

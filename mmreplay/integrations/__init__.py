@@ -1,0 +1,11 @@
+"""Adapters for other libraries. Each module imports its library only when it is itself imported."""
+
+from importlib import import_module
+
+__all__ = ["gymnasium", "jax", "ray", "sb3", "torch"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.{name}")

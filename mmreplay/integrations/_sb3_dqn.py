@@ -1,0 +1,79 @@
+"""Stable-Baselines3's DQN, with prioritized replay."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3 import DQN
+
+from mmreplay.errors import ArgumentError
+from mmreplay.integrations._sb3_buffer import ReplayBuffer
+from mmreplay.sampling.samplers import Prioritized
+from mmreplay.values import real_number
+
+
+class PrioritizedDQN(DQN):
+    """DQN that draws by absolute TD error to the power `alpha`, and weighs the loss to match.
+
+    The weights' exponent goes from `beta` to `final_beta` over a call of `learn`. The buffer is
+    this package's, and gets the model's `n_steps` and `gamma`.
+    """
+
+    replay_buffer: ReplayBuffer
+
+    def __init__(
+        self,
+        policy: Any,
+        env: Any,
+        *args: Any,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        final_beta: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        self.alpha, self.beta = Prioritized(alpha).alpha, real_number(beta, "beta", 0.0)
+        self.final_beta = real_number(final_beta, "final_beta", 0.0)
+        kind = kwargs["replay_buffer_class"] = kwargs.get("replay_buffer_class") or ReplayBuffer
+        if not issubclass(kind, ReplayBuffer):
+            raise ArgumentError(f"replay_buffer_class: {kind.__name__} here has no priorities")
+        super().__init__(policy, env, *args, **kwargs)
+
+    def _setup_model(self) -> None:
+        given: dict[str, Any] = self.replay_buffer_kwargs
+        own = {"n_steps": self.n_steps, "gamma": self.gamma, "sampler": Prioritized(self.alpha)}
+        self.replay_buffer_kwargs: dict[str, Any] = own | given
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")
+            super()._setup_model()
+        self.replay_buffer_kwargs = given
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self.policy.optimizer)
+        beta = float(
+            np.interp(self._current_progress_remaining, [0, 1], [self.final_beta, self.beta])
+        )
+        losses = [self._learn_from_batch(batch_size, beta) for _ in range(gradient_steps)]
+        self._n_updates += gradient_steps
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self.logger.record("train/loss", np.mean(losses))
+        self.logger.record("train/beta", beta)
+
+    def _learn_from_batch(self, batch_size: int, beta: float) -> float:
+        replay = self.replay_buffer._writer()
+        data, batch = self.replay_buffer._draw(batch_size, self._vec_normalize_env, beta)
+        with torch.no_grad():
+            best = self.q_net_target(data.next_observations).amax(dim=1, keepdim=True)
+            discounts = self.gamma if data.discounts is None else data.discounts
+            targets = data.rewards + (1 - data.dones) * discounts * best
+        values = self.q_net(data.observations).gather(1, data.actions.long())
+        each = torch.nn.functional.smooth_l1_loss(values, targets, reduction="none")[:, 0]
+        loss = (each * torch.as_tensor(batch.weights, device=self.device)).mean()
+
+        self.policy.optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
+        self.policy.optimizer.step()
+        replay.update_priorities(batch.ids, (values - targets).detach().abs().cpu().numpy())
+        return float(loss.detach())

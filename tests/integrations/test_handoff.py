@@ -1,0 +1,120 @@
+"""Batches in PyTorch, TorchRL and JAX."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import mmreplay
+from mmreplay.integrations.torch import ReplayDataset, to_tensordict, to_torch
+from tests.support import add_episode, moving_frames, run
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@pytest.fixture
+def replay(new):
+    replay, frames = new(sampler=mmreplay.Prioritized()), moving_frames(104)
+    for t in range(103):
+        obs, next_obs = ({"screen": frames[i], "pair": (i, 0.5)} for i in (t, t + 1))
+        replay.add(obs, t % 3, t, next_obs, t % 10 == 9, t % 25 == 24, extras={"logp": -1.0})
+    return replay
+
+
+def test_tensors_share_the_batchs_memory_and_keep_it_alive(replay):
+    batch = replay.sample(200)
+    tensors, screens = to_torch(batch), batch.obs["screen"].copy()
+    assert tensors.obs["screen"].data_ptr() == batch.obs["screen"].ctypes.data
+    assert tensors.next_obs["pair"][0].data_ptr() == batch.next_obs["pair"][0].ctypes.data
+    assert (tensors.weights.dtype, tensors.mask, len(tensors)) == (torch.float32, None, 200)
+    del batch
+    replay.sample(200)
+    assert np.array_equal(tensors.obs["screen"], screens)
+    replay.update_priorities(tensors.ids, tensors.reward)
+    assert to_torch(replay.sample(2, fields="obs.pair.1"), "meta").obs["pair"][1].is_meta
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_batches_reach_a_gpu_although_their_memory_is_reused(replay):
+    sent = [to_torch(replay.sample(512), "cuda") for _ in range(20)]
+    for batch in sent:
+        assert np.array_equal(
+            batch.obs["screen"].cpu(), replay.column("obs.screen", batch.ids.cpu())
+        )
+
+
+def test_torchrl_computes_our_n_step_targets_from_a_tensordict(replay):
+    from tensordict.nn import TensorDictModule
+    from torchrl.objectives.value import TD0Estimator
+
+    batch = replay.sample(64, n_step=3, gamma=0.5)
+    data = to_tensordict(batch)
+    value = TensorDictModule(
+        lambda t: t[:, None] * 1.0, [("observation", "pair", "0")], "state_value"
+    )
+    targets = TD0Estimator(gamma=0.5, value_network=value)(data)["value_target"]
+    np.testing.assert_allclose(
+        targets[:, 0], batch.reward + batch.discount * batch.next_obs["pair"][0]
+    )
+    assert data["next", "done"].tolist() == (batch.terminated | batch.truncated)[:, None].tolist()
+    assert data["index"].tolist() == batch.ids.tolist()
+    assert data["priority_weight"].shape == data["logp"].shape == (64,)
+
+    windows = to_tensordict(replay.sample_sequences(5, 4, pad=True))
+    assert windows.shape == windows["collector", "mask"].shape == (5, 4)
+    assert windows["is_init"].shape == windows["next", "reward"].shape == (5, 4, 1)
+
+
+def test_a_batch_is_a_jax_pytree():
+    # In a child, because JAX's threads would make every later fork of this process unsafe.
+    code = """
+        import jax
+        from mmreplay.integrations.jax import to_jax
+        replay = mmreplay.open(None)
+        for t in range(5):
+            replay.add({"x": t}, 2**40 if t == 4 else 0, 1.0, {"x": t + 1}, t == 1)
+        target = jax.jit(lambda b: b.reward + b.discount * b.next_obs["x"])
+        batch = replay.get([0, 1, 2], gamma=0.5)
+        print(target(batch).tolist(), jax.vmap(target)(to_jax(batch)).tolist())
+        print(type(jax.tree.map(lambda a: a[:1], batch)).__name__)
+        try: to_jax(replay.get([4]))
+        except mmreplay.Error as error: print(error)"""
+    targets, kind, error = run(code).splitlines()
+    assert (targets, kind) == ("[1.5, 1.0, 2.5] [1.5, 1.0, 2.5]", "Batch")
+    assert "jax_enable_x64" in error
+
+
+def ids(dataset, workers=2, **options):
+    return [b.ids.tolist() for b in DataLoader(dataset, None, num_workers=workers, **options)]
+
+
+def test_workers_draw_different_and_reproducible_batches(replay):
+    dataset = ReplayDataset(replay, 8, batches=7, seed=1, n_step=2)
+    drawn = ids(dataset)
+    assert len(set(map(tuple, drawn))) == 7
+    assert ids(dataset, 0) == drawn
+    dataset.set_epoch(1)
+    assert ids(dataset, 0) != drawn
+
+    unseeded, runs = ReplayDataset(replay.path, 8, batches=4), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        runs.append([ids(unseeded), ids(unseeded)])
+    assert runs[0] == runs[1]
+    assert runs[0][0] != runs[0][1]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_split_an_epoch_exactly_while_the_store_grows(new, persistent):
+    replay = new()
+    add_episode(replay, range(104))
+    dataset = ReplayDataset(replay, 10, epoch=True)
+    add_episode(replay, range(11))
+    replay.commit()
+    loader = DataLoader(dataset, None, num_workers=3, persistent_workers=persistent)
+    first, second = ([batch.ids.tolist() for batch in loader] for _ in range(2))
+    assert first != second
+    assert sorted(map(len, first)) == [3] + [10] * 10
+    assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(103))
+    dataset.set_epoch(1)
+    assert sorted(torch.cat([batch.ids for batch in loader]).tolist()) == list(range(113))
