@@ -26,12 +26,20 @@ from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
 
 
-def _decline(*_: Any) -> bool:
-    return False
+class _Declining:
+    """Stands in for the kernel's appender whenever a write must take the long way."""
+
+    def add(self, *_: Any) -> bool:
+        return False
+
+    add_batch = add
+
+
+_DECLINING = _Declining()
 
 
 class Handle:
-    """Callers hold `lock` around every use. `try_add` is the kernel's quick way to add a row."""
+    """Callers hold `lock` around every use. `quick` adds ordinary rows in the kernel alone."""
 
     def __init__(
         self,
@@ -49,7 +57,7 @@ class Handle:
         self.selector = Selector(store, sampler)
         self.follows_sampler = sampler is None
         self.writer = writer
-        self.try_add: Callable[..., bool] = _decline
+        self.quick: kernel.Appender | _Declining = _DECLINING
         self._store: Store | None = store
         self._cleanup = cleanup
         self._is_writing = False
@@ -78,14 +86,14 @@ class Handle:
             self._require_idle()
             writer.folder.check()
             try:
-                self._is_writing, self.try_add = True, _decline
+                self._is_writing, self.quick = True, _DECLINING
                 if commit_if_due and writer.commit_is_due:
                     self._commit(writer)
                 work(writer)
             finally:
                 self._is_writing = False
                 if not writer.folder.failure:
-                    self.try_add = writer.appender.add
+                    self.quick = writer.appender
 
     def _require_idle(self) -> None:
         if self._is_writing:
@@ -166,7 +174,7 @@ class Handle:
                     f"{error.__cause__ or error}. To be able to retry, call commit() first.",
                 ) from error
             finally:
-                self._store, self.writer, self.try_add = None, None, _decline
+                self._store, self.writer, self.quick = None, None, _DECLINING
                 self.selector.priorities.unload()
                 store.close()
                 if writer is not None:
@@ -189,7 +197,7 @@ class Handle:
         if self.writer is not None:
             self.writer.folder.close()
             self.selector.priorities.distrust()
-            self.writer, self.try_add, self._inherited = None, _decline, True
+            self.writer, self.quick, self._inherited = None, _DECLINING, True
 
     def __del__(self) -> None:
         if getattr(self, "writer", None) is not None:

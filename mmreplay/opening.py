@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from mmreplay import kernel, state
 from mmreplay import schema as schemas
-from mmreplay import state
 from mmreplay.errors import ArgumentError, CastError
 from mmreplay.handle import Handle
 from mmreplay.replay import Replay, open_reader
@@ -60,7 +60,7 @@ def open(
     seed: Any = None,
     schema: Mapping[str, Any] | None = None,
     stack: Any = "auto",
-    codec: Literal["auto", "raw"] = "auto",
+    codec: Literal["auto", "raw", "zstd"] = "auto",
     sampler: Sampler | None = None,
     commit_every: float | None = 5.0,
     restore: str | os.PathLike[str] | None = None,
@@ -83,6 +83,8 @@ def open(
         whole_number(threads, "threads", 1, 64),
         None if commit_every is None else real_number(commit_every, "commit_every", 0.0),
     )
+    if codec == "zstd":
+        kernel.load_zstd()
     if mode == "r":
         if path is None:
             raise CastError('path: mode="r" needs the path of a store, got None')

@@ -60,7 +60,7 @@ class Replay:
         """
         handle = self._handle
         with handle.lock:
-            if priority is not None or not handle.try_add(
+            if priority is not None or not handle.quick.add(
                 obs, action, reward, next_obs, terminated, truncated, stream, extras, first
             ):
                 fields = obs, action, reward, next_obs, terminated, truncated, extras
@@ -87,10 +87,14 @@ class Replay:
 
         Rows where `mask` is false are skipped. Where `has_next_obs` is false, next_obs is unknown.
         """
-        count = count_steps(reward)
-        fields = obs, action, reward, next_obs, terminated, truncated, extras
-        steps = Steps(count, *fields, distinct_streams(streams, count), first, mask, has_next_obs)
-        self._handle.write(partial(updates.append, self._handle.selector, steps, priority))
+        handle, step = self._handle, (obs, action, reward, next_obs, terminated, truncated)
+        is_ordinary = priority is None and first is None and has_next_obs is None
+        with handle.lock:
+            if not (is_ordinary and handle.quick.add_batch(*step, streams, mask, extras)):
+                count = count_steps(reward)
+                streams = distinct_streams(streams, count)
+                steps = Steps(count, *step, extras, streams, first, mask, has_next_obs)
+                handle.write(partial(updates.append, handle.selector, steps, priority))
 
     def extend(
         self,

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import zstandard
 
 BLOCK = 4096
 NONE = RAW = 0xFFFFFFFF
-KEY = 0xFFFFFFFE
+KEY, ZSTD = 0xFFFFFFFE, 0xFFFFFFFD
 FLAGS = ("terminated", "truncated", "has_next_obs", "starts_episode", "continues_run")
 LINK = np.dtype([("back", "<u4"), ("step", "<u4"), ("stream", "<u2")])
 TABLE = np.dtype([("end", "<u4"), ("previous", "<u4"), ("base", "<u4")])
@@ -92,31 +93,37 @@ def nest(tree, values):
     return next(values)
 
 
-def patches(record):
-    """Yields the lane, the mask and the words of each patch in a record."""
-    lane, front, back = 0, 0, len(record)
-    while front < back:
-        gap, mask = record[front : front + 2]
-        front, lane, end = front + 2, lane + gap, back
-        back -= 2 * mask.bit_count()
-        yield lane, mask, record[back:end]
-        lane += 1
-    require(front == back, "the headers and words of a record overlap")
+def replace_words(lane, mask, words):
+    lane = bytearray(lane)
+    for i, bit in enumerate(bit for bit in range(8) if mask >> bit & 1):
+        lane[2 * bit : 2 * bit + 2] = words[2 * i : 2 * i + 2]
+    return lane
 
 
-def decode(record, size, base, pitch):
-    """The frame of `size` bytes that patches `base`, or the key frame if that is None."""
-    changes = {lane * 16: (mask, words) for lane, mask, words in patches(record)}
-    frame = bytearray((base or b"").ljust(size + -size % 16, b"\0"))
-    require(all(at < size for at in changes), "a patch lies outside its frame")
-    for at in range(0, size, 16):
-        if base is None and 0 < pitch <= at:
-            frame[at : at + 16] = frame[at - pitch : at - pitch + 16]
-        if at in changes:
-            mask, words = changes[at]
-            for i, bit in enumerate(bit for bit in range(8) if mask >> bit & 1):
-                frame[at + 2 * bit : at + 2 * bit + 2] = words[2 * i : 2 * i + 2]
+def decode_key(record, size, pitch):
+    lanes = -(-size // 16)
+    frame, back = bytearray(16 * lanes), len(record)
+    for at, mask in zip(range(0, size, 16), record, strict=False):
+        end, back = back, back - 2 * mask.bit_count()
+        above = frame[at - pitch : at - pitch + 16] if 0 < pitch <= at else bytes(16)
+        frame[at : at + 16] = replace_words(above, mask, record[back:end])
+    require(back == lanes or not record, "the masks and words of a key frame overlap")
     return bytes(frame[:size])
+
+
+def decode_patches(record, base, key, pitch, pixel):
+    frame, key = (bytearray(known + bytes(-len(base) % 16)) for known in (base, key))
+    at, front, back = 0, 0, len(record)
+    while front < back:
+        (gap, source), mask = divmod(record[front], 4), record[front + 1]
+        at += 16 * (gap if gap < 56 else 56 * (gap - 55))
+        front, end, back = front + 2, back, back - 2 * mask.bit_count()
+        guess = [frame[at:], frame[at - pixel : at] * 16, frame[at - pitch :], key[at:]][source]
+        require(at < len(base) and at >= [0, 16, pitch, 0][source], "a patch lies outside")
+        frame[at : at + 16] = replace_words(guess[:16], mask, record[back:end])
+        at += 16
+    require(front == back, "the headers and words of a record overlap")
+    return bytes(frame[: len(base)])
 
 
 def read_screen(files, label, leaf, framing):
@@ -125,16 +132,22 @@ def read_screen(files, label, leaf, framing):
     shape[axis] //= depth
     size = np.empty(shape, leaf["dtype"]).nbytes
     table = np.frombuffer(files[f"{label}-table"], TABLE).tolist()
-    frames, needs, start = [], [], 0
+    frames, needs, keys, start = [], [], [], 0
     for number, (end, previous, base) in enumerate(table):
         require(previous == NONE or previous < number, "a frame follows a later one")
-        require(base >= KEY or base < number, "a frame patches a later one")
-        require(base == RAW or not framing["raw"], "a raw screen holds a coded record")
-        needs.append(1 if base >= KEY else needs[base] + 1)
+        require(base >= ZSTD or base < number, "a frame patches a later one")
+        require(base == RAW or framing["codec"] != "raw", "a raw screen holds a coded record")
+        needs.append(1 if base >= ZSTD else needs[base] + 1)
         require(needs[-1] <= 256, "a frame depends on more than 256 records")
         record, start = files[f"{label}-frames"][start:end], end
-        if base != RAW:
-            record = decode(record, size, None if base == KEY else frames[base], framing["pitch"])
+        keys.append(number if base >= ZSTD else keys[base])
+        if base == KEY:
+            record = decode_key(record, size, framing["pitch"])
+        elif base == ZSTD:
+            record = zstandard.decompress(record)
+        elif base != RAW:
+            known = frames[base], frames[keys[base]]
+            record = decode_patches(record, *known, framing["pitch"], framing["pixel"])
         frames.append(record)
 
     def stack(newest, skipped):

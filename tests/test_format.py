@@ -9,6 +9,7 @@ import pytest
 import mmreplay
 from mmreplay import kernel
 from tests import format_reader
+from tests.support import run
 
 
 def sprite(shape, dtype="u1"):
@@ -91,7 +92,7 @@ CASES = {
     "narrow": (stacked(narrow), 4, 4, {"key"}),
     "noise": (stacked(noise), 4, 4, {"raw"}),
     "still": (stacked(still), 4, 4, {"key"}),
-    "distant": (distant, 1, 1, {"key", "skip"}),
+    "distant": (distant, 1, 1, {"key"}),
     "distant-on-noise": (distant_on_noise, 1, 1, {"raw", "patch", "skip"}),
     "float": (stacked(floats), 4, 4, CODED),
     "cuts": (stacked(cuts), 4, 4, {"raw", "key", "patch"}),
@@ -215,16 +216,25 @@ def check(path, rows, start=0):
 
 
 def record_kinds(path):
-    """Counts the kinds of record, and as "skip" the patches that only bridge a long gap."""
+    """Counts the kinds of record, and of patch. A "skip" only bridges a long gap."""
     kinds = Counter()
     for table in path.glob("*-table"):
         data, start = table.with_name(table.name.replace("-table", "-frames")), 0
         records = data.read_bytes() if data.exists() else b""
         for end, _, base in np.fromfile(table, format_reader.TABLE).tolist():
-            kinds[{format_reader.RAW: "raw", format_reader.KEY: "key"}.get(base, "patch")] += 1
-            if base != format_reader.RAW:
-                patches = format_reader.patches(records[start:end])
-                kinds.update("skip" for _, mask, _ in patches if mask == 0)
+            kinds[
+                {
+                    format_reader.RAW: "raw",
+                    format_reader.KEY: "key",
+                    format_reader.ZSTD: "zstd",
+                }.get(base, "patch")
+            ] += 1
+            if base < format_reader.ZSTD:
+                front, back = start, end
+                while front < back:
+                    head, mask = records[front : front + 2]
+                    kinds[("base" if mask else "skip", "left", "above", "from key")[head % 4]] += 1
+                    front, back = front + 2, back - 2 * mask.bit_count()
             start = end
     return kinds
 
@@ -241,6 +251,49 @@ def choose_routines():
     kernel.choose_routines(False)
 
 
+@pytest.mark.parametrize(("channels", "dtype"), [(1, "u1"), (3, "u1"), (1, "f4"), (3, "f8")])
+def test_every_source_of_prediction(tmp_path, routines, channels, dtype):
+    rng = np.random.default_rng(0)
+    frames = np.repeat(rng.integers(256, size=(1, 1, 50, channels)), 30, axis=1).repeat(40, axis=0)
+    frames[:, 20:] = rng.integers(256, size=(10, 50, channels))
+    for t, frame in enumerate(frames):
+        frame[t % 29, 3:40] = rng.integers(256, size=channels)
+        frame[5:9, 20:40] = rng.integers(256, size=(20, channels))
+    frames[[14, 15]] = 0
+    frames = frames.astype(dtype)
+    with mmreplay.open(tmp_path) as replay:
+        replay.extend(frames[:-1], np.arange(39), np.zeros(39), frames[1:], False)
+        assert np.array_equal(replay.column("next_obs"), frames[1:])
+    rows = format_reader.read(tmp_path).transitions.values()
+    assert np.array_equal([row["next_obs"] for row in rows], frames[1:])
+    assert set(record_kinds(tmp_path)) >= {"above", "from key", "left" if dtype != "f8" else "key"}
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_zstd_takes_the_frames_that_patches_do_not_suit(tmp_path, axis):
+    rng = np.random.default_rng(0)
+    frames = rng.integers(4, size=(60, 64, 64), dtype=np.uint8)
+    frames[20:40], frames[50:] = frames[19], rng.integers(256, size=(10, 64, 64))
+    frames[20:40, 5, 5] = np.arange(20)
+    stacks = np.stack([np.moveaxis(frames[t : t + 4], 0, axis) for t in range(57)])
+    sizes = {}
+    for codec in ("auto", "zstd"):
+        with mmreplay.open(tmp_path / codec, codec=codec) as replay:
+            replay.extend(stacks[:-1], np.arange(56), np.zeros(56), stacks[1:], False)
+            sizes[codec] = replay.stats()["disk_bytes"]
+    batch = mmreplay.open(tmp_path / "zstd", "r").sample(400)
+    assert np.array_equal([batch.obs, batch.next_obs], stacks[[batch.ids, batch.ids + 1]])
+    rows = format_reader.read(tmp_path / "zstd").transitions.values()
+    assert np.array_equal([row["next_obs"] for row in rows], stacks[1:])
+    assert set(record_kinds(tmp_path / "zstd")) >= {"zstd", "patch", "raw"}
+    assert sizes["zstd"] < 0.6 * sizes["auto"]
+    code = """
+        sys.modules["zstandard"] = None
+        try: mmreplay.open(sys.argv[1], "r")
+        except ImportError as error: print(error)"""
+    assert "mmreplay[zstd]" in run(code, tmp_path / "zstd")
+
+
 def test_the_readers_crc_is_castagnoli():
     assert format_reader.crc32c(b"123456789") == 0xE3069283
     assert format_reader.crc32c(b"6789", format_reader.crc32c(b"12345")) == 0xE3069283
@@ -255,7 +308,7 @@ def test_readers_agree(tmp_path, case, codec):
     framing = check(tmp_path, rows).header["segments"][-1]["framings"][0]
     assert framing["depth"] == depth
     if codec == "raw":
-        assert framing["raw"]
+        assert framing["codec"] == "raw"
         assert set(record_kinds(tmp_path)) == {"raw"}
     else:
         assert set(record_kinds(tmp_path)) >= kinds

@@ -234,3 +234,26 @@ def test_batches_of_overlapping_reversed_and_repeated_rows(new):
         (batch.obs, batch.action, batch.reward, batch.next_obs),
         (stacks[:-1], actions, rewards, stacks[1:]),
     )
+
+
+def test_the_quick_path_of_add_batch_checks_as_the_long_one_does(new):
+    replay, pair, no = new(), np.arange(2), np.zeros(2, bool)
+    good = {"obs": pair, "action": pair, "reward": pair / 3, "next_obs": pair, "terminated": no}
+    for _ in range(40):
+        replay.add_batch(**good, truncated=~no, streams=pair[::-1] + 0, mask=pair == 0)
+    for bad in (
+        {"reward": np.array([0, 1e300])},
+        {"reward": np.zeros((2, 1))},
+        {"obs": pair / 2},
+        {"next_obs": np.zeros((2, 1), int)},
+        {"terminated": np.zeros(3, bool)},
+        {"streams": pair * 0},
+        {"streams": pair - 1},
+        {"extras": {"x": pair}},
+    ):
+        with pytest.raises(mmreplay.Error):
+            replay.add_batch(**good | bad)
+    replay.add_batch(**good | {"action": (pair + 5).astype(">i8"), "reward": np.int32([7, -7])})
+    batch = replay.get(range(39, replay.added))
+    assert (batch.streams.tolist(), batch.truncated.tolist()) == ([1, 0, 1], [True, False, False])
+    assert (batch.action.tolist(), batch.reward.tolist()) == ([0, 5, 6], [0, 7, -7])

@@ -211,10 +211,20 @@ class ChunkedRows:
             self._at, self._held, end = low, self._held[:0], low
         if high > end:
             chunk = (self._array.chunks or (1,))[0]
-            stop = -(-max(high, end + 4 * chunk) // chunk) * chunk
-            self._at, self._held = (
-                low,
-                np.concatenate([self._held[low - self._at :], self._array[end:stop]]),
-            )
+            stop = min(-(-max(high, end + 4 * chunk) // chunk) * chunk, self.shape[0])
+            kept, self._at = self._held[low - self._at :], low
+            self._held = np.empty((stop - low, *self.shape[1:]), self.dtype)
+            self._held[: len(kept)] = kept
+            self._read_into(self._held[len(kept) :], slice(end, stop))
         held: Array = self._held[low - self._at : high - self._at]
         return held
+
+    def _read_into(self, out: Array, rows: slice) -> None:
+        if out.size and hasattr(self._array, "read_direct"):
+            self._array.read_direct(out, rows)
+        elif out.size and hasattr(self._array, "get_basic_selection"):
+            from zarr.buffer.cpu import NDBuffer
+
+            self._array.get_basic_selection(rows, out=NDBuffer.from_numpy_array(out))
+        else:
+            out[:] = self._array[rows]

@@ -27,6 +27,15 @@ def folder_of(path: str) -> str | None:
     return os.path.dirname(path) if _STORE.fullmatch(os.path.basename(path)) else None
 
 
+def _gzip() -> Any:
+    """ISA-L, where it is installed, inflates several times faster."""
+    try:
+        from isal import igzip
+    except ImportError:
+        return gzip
+    return igzip
+
+
 class _Checkpoint:
     def __init__(self, job: Job, folder: str, suffix: int, names: list[str]) -> None:
         self._job, self._folder, self.suffix, self.names = job, folder, suffix, names
@@ -46,8 +55,10 @@ class _Checkpoint:
     def array(self, name: str) -> Iterator[NpyStream]:
         if not os.path.exists(path := self._path(name)):
             raise self._job.fail(f"{os.path.basename(path)} is missing")
-        with gzip.open(path) as file:
-            yield NpyStream(file, path, 1100 * os.path.getsize(path))  # type: ignore[arg-type]
+        with _gzip().open(path) as file:
+            yield NpyStream(file, path, 1100 * os.path.getsize(path))
+            while file.read(1 << 20):  # the checksum comes last
+                pass
 
     def timeouts(self) -> list[int] | None:
         if not os.path.exists(path := self._path("episode_end_indices")):
@@ -158,7 +169,12 @@ def read(job: Job) -> Iterator[Block]:
 
 def _real_rows(joined: list[_Checkpoint]) -> Iterator[dict[str, Array]]:
     head, unpadder = joined[0], None
-    for rows in (rows for checkpoint in joined for rows in checkpoint.rows()):
+    pieces = (rows for checkpoint in joined for rows in checkpoint.rows())
+    for rows in pieces:
+        while (
+            unpadder is None and len(rows["/end"]) <= head.padding and (more := next(pieces, None))
+        ):
+            rows = {name: np.concatenate([rows[name], more[name]]) for name in rows}
         is_cut = False
         if unpadder is None:
             # Only here can padding have lost the end before it, and be known by its zeros alone.

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.datasets import minari_arrow
+from mmreplay.datasets import minari_arrow, minari_spaces
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.containers import hdf5_file, hdf5_tree, numbered, text
 from mmreplay.datasets.episodic import EpisodeWriter, new_file
 from mmreplay.datasets.minari_values import after_reset, common_infos, jpegs, without_text
-from mmreplay.datasets.sinks import leaf_path, safe_name
+from mmreplay.datasets.sinks import leaf_path
 from mmreplay.datasets.source import Run, Source
 from mmreplay.datasets.table import Lazy, Table, flags, is_numeric
 from mmreplay.errors import EmptyError
-from mmreplay.schema import Leaf, build
+from mmreplay.schema import build
 
 MAIN = "main_data.hdf5"
 NO_FINAL = "final_observation_is_unknown"  # our own attribute, which Minari ignores
@@ -148,19 +148,10 @@ def write(source: Source, path: str, name: str) -> None:
         )
     name = re.sub(r"[^-\w]", "_", name)  # all that Minari allows in an id
     source.summary.transitions, source.summary.episodes = sum(lengths), len(lengths)
-    action = source.schema["action"]
-    action_space = _space(action)
-    if isinstance(action, Leaf) and actions:
-        start = min(0, *actions)
-        action_space = {
-            "type": "Discrete",
-            "dtype": "int64",
-            "start": start,
-            "n": max(actions) + 1 - start,
-        }
-    source.summary.note(
-        "The spaces are inferred from the data, and may be unlike the environment's."
-    )
+    spaces = [
+        minari_spaces.of(source, field, f"{name}_space", extremes)
+        for field, name, extremes in (("obs", "observation", []), ("action", "action", actions))
+    ]
     about = {
         "data_format": "hdf5",
         "jpeg_encoding": False,
@@ -168,8 +159,8 @@ def write(source: Source, path: str, name: str) -> None:
         "dataset_id": name if re.search(r"-v[0-9]+$", name) else f"{name}-v0",
         "total_episodes": len(lengths),
         "total_steps": sum(lengths),
-        "observation_space": json.dumps(_space(source.schema["obs"])),
-        "action_space": json.dumps(action_space),
+        "observation_space": json.dumps(spaces[0]),
+        "action_space": json.dumps(spaces[1]),
     }
     with open(f"{path}/data/metadata.json", "w") as about_file:
         json.dump(about, about_file)
@@ -215,24 +206,3 @@ def _write_episode(
     if is_short:
         group["truncations"][length - 1] = True
     return length
-
-
-def _space(tree: Any) -> dict[str, Any]:
-    if isinstance(tree, dict):
-        return {
-            "type": "Dict",
-            "subspaces": {safe_name(k): _space(part) for k, part in tree.items()},
-        }
-    if isinstance(tree, tuple):
-        return {"type": "Tuple", "subspaces": [_space(part) for part in tree]}
-    kind, bounds = tree.dtype.kind, (-np.inf, np.inf)
-    if kind in "iub":
-        bounds = (0, 1) if kind == "b" else (np.iinfo(tree.dtype).min, np.iinfo(tree.dtype).max)
-    low, high = (np.full(tree.shape, bound, object).tolist() for bound in bounds)
-    return {
-        "type": "Box",
-        "dtype": tree.dtype.name,
-        "shape": list(tree.shape),
-        "low": low,
-        "high": high,
-    }

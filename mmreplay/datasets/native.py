@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mmreplay import schema as schemas
-from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows, differ
+from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows
 from mmreplay.datasets.containers import (
     ChunkedRows,
     hdf5_file,
@@ -23,9 +24,9 @@ from mmreplay.datasets.sinks import Sink, safe_name
 from mmreplay.datasets.source import Source
 from mmreplay.sampling import samplers
 from mmreplay.sampling.priorities import JOURNAL
-from mmreplay.sampling.selection import select
 from mmreplay.schema import Leaf, build, leaves
 from mmreplay.storage.stacks import UNSTACKED, Stack
+from mmreplay.storage.store import Store
 from mmreplay.values import Array, Ids
 
 ATTRIBUTE, VERSION = "mmreplay", 1
@@ -44,24 +45,31 @@ def _frames_of(stacks: Array, stack: Stack) -> Array:
 
 @dataclass
 class _FrameLog:
-    """Turns observations in order into frames, each once, and where each observation begins."""
+    """Turns one leaf's observations into frames, each once, and where each observation begins."""
 
+    store: Store
+    leaf: Leaf
     stack: Stack
     count: int = 0
-    last: Array | None = None
 
-    def add(self, observations: Array) -> tuple[Array, Ids]:
-        frames, depth = _frames_of(observations, self.stack), self.stack.depth
-        whole = np.ones(len(frames), bool)
-        if depth > 1 and len(frames):
-            whole[1:] = differ(frames[1:, :-1], frames[:-1, 1:])
-            whole[0] = self.last is None or differ(frames[:1, :-1], self.last[:, 1:])[0]
-            self.last = frames[-1:].copy()
-        new = np.zeros((len(frames), depth), bool)
-        new[whole], new[:, -1] = True, True
-        starts = self.count + np.cumsum(new.sum(axis=1)) - depth
-        self.count += int(new.sum())
-        return frames[new], starts
+    def add(self, refs: Ids) -> tuple[Array, Ids]:
+        """A next_obs among `refs` comes right after its obs, in this call or the one before."""
+        log, columns, depth = self.store.log, self.store.columns, self.stack.depth
+        gained = np.full(len(refs), depth)
+        if self.leaf in columns.plain:
+            frames = log.take([columns.index[self.leaf.name]], refs, True)[0]
+        else:
+            screen = columns.screens.index(self.leaf)
+            gained[(refs % 2 == 1) & log.slides(screen, refs // 2)] = 1
+            # While a stack slides, one observation in `depth` shows all the new frames.
+            totals, places = np.cumsum(gained), np.arange(1, len(refs) + 1)
+            since = places - np.maximum.accumulate(np.where(gained == depth, places, 0))
+            read = (since % depth == 0) | np.append(gained[1:] == depth, True)[: len(refs)]
+            stacks = _frames_of(log.gather(screen, refs[read][None], None)[0][0], self.stack)
+            frames = stacks[np.arange(depth, 0, -1) <= np.diff(totals[read], prepend=0)[:, None]]
+        starts = self.count + np.cumsum(gained) - depth
+        self.count += len(frames)
+        return frames, starts
 
 
 def write(source: Source, sink: Sink) -> None:
@@ -70,22 +78,27 @@ def write(source: Source, sink: Sink) -> None:
     stacks = {
         leaf.name: framing.stack for leaf, framing in zip(columns.screens, framings, strict=True)
     }
-    logs = {leaf.name: _FrameLog(stacks.get(leaf.name, UNSTACKED)) for leaf in columns.observed}
+    logs = {
+        leaf.name: _FrameLog(store, leaf, stacks.get(leaf.name, UNSTACKED))
+        for leaf in columns.observed
+    }
     has_priorities = bool(store.journals.get(JOURNAL)) or replay.sampler != samplers.Uniform()
     values = [leaf for leaf in leaves(source.schema) if leaf not in columns.observed]
     at_start = True
-    for ids, ends in source.chunks():
+    framed = sum(
+        leaf.size // stacks.get(leaf.name, UNSTACKED).depth for leaf in leaves(source.schema)
+    )
+    for ids, ends in source.chunks(rows=block_rows(2 * framed)):
         batch = replay.get(ids, fields=("action", "reward", "extras"))
         starts, at_start = np.append(at_start, ends[:-1]), ends[-1]
         # Each run's first obs, and then every known next_obs.
         wanted = np.stack([starts, batch.has_next_obs], axis=1)
-        refs = (2 * ids[:, None] + [0, 1])[wanted][None]
-        observed = select(store, ("obs",)).read(store, ids, ids, (refs, refs))[0]
+        refs = (2 * ids[:, None] + [0, 1])[wanted]
         places = np.cumsum(wanted).reshape(-1, 2)
-        for leaf, observations in zip(columns.observed, leaves(observed), strict=True):
-            log, name = logs[leaf.name], safe_name(leaf.name)
+        for log in logs.values():
+            name = safe_name(log.leaf.name)
             carried = log.count - log.stack.depth
-            frames, begins = log.add(observations[0])
+            frames, begins = log.add(refs)
             index = np.append(carried, begins)[places]
             index[~batch.has_next_obs, 1] = -1
             sink.append(f"frames/{name}", frames, count)
@@ -118,7 +131,16 @@ def read_hdf5(job: Job) -> Iterator[Block]:
 
 def read_zarr(job: Job) -> Iterator[Block]:
     with zarr_group(job.path) as group:
-        yield from _read(job, group.attrs, lambda name: zarr_array(job, group, name))
+        yield from _read(job, group.attrs, partial(_whole_zarr_array, job, group))
+
+
+def _whole_zarr_array(job: Job, group: Any, name: str) -> Any:
+    """Zarr reads a missing chunk as zeros. An export writes every chunk, so none may be."""
+    array = zarr_array(job, group, name)
+    job.require_plausible(array)
+    if array.size and array.nchunks_initialized < array.nchunks:
+        raise job.fail(f"{name!r} has only {array.nchunks_initialized} of {array.nchunks} chunks")
+    return array
 
 
 def _read(job: Job, attrs: Any, get: Callable[[str], Any]) -> Iterator[Block]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -62,7 +63,7 @@ class Sink:
         import zarr
 
         root = zarr.open_group(zarr.storage.LocalStore(path), mode="w", zarr_format=version)
-        yield from cls(root, root.create_array)._use()
+        yield from cls(root, partial(root.create_array, config={"write_empty_chunks": True}))._use()
 
     def _use(self) -> Iterator["Sink"]:
         with self._pool:

@@ -47,17 +47,19 @@ class Source:
     def all_have_next_obs(self) -> bool:
         return bool(self.has_final.all())
 
-    def chunks(self, runs: Iterable[Run] | None = None) -> Iterator[tuple[Ids, Array]]:
+    def chunks(
+        self, runs: Iterable[Run] | None = None, rows: int = 0
+    ) -> Iterator[tuple[Ids, Array]]:
         """Ids, a bounded number at a time, and which of them end their runs."""
         parts: list[Ids] = []
         ends: list[Array] = []
-        waiting = 0
+        waiting, rows = 0, rows or self._rows
         for run in self.runs if runs is None else runs:
-            for ids in walk(self.store, run, self._rows):
+            for ids in walk(self.store, run, rows):
                 parts.append(ids)
                 ends.append(ids == run.last)
                 waiting += len(ids)
-                if waiting >= self._rows:
+                if waiting >= rows:
                     yield np.concatenate(parts), np.concatenate(ends)
                     self._advance(waiting)
                     parts, ends, waiting = [], [], 0

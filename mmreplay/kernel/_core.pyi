@@ -24,6 +24,8 @@ def choose_routines(portable: bool) -> None:
 
 def routines() -> str: ...
 def crc32c(data: bytes | memoryview | _Array, seed: int = 0) -> int: ...
+def load_zstd() -> None: ...
+def close_later(descriptor: int) -> None: ...
 def start_writeback(descriptor: int) -> None: ...
 def clock() -> float: ...
 
@@ -45,9 +47,9 @@ class Files:
         paths: list[str],
         salt: int,
         first: int,
-        layouts: list[tuple[int, int, int, int, bool]],
+        layouts: list[tuple[int, int, int, int, int, str]],
     ) -> None:
-        """Each layout is (depth, outer, inner, pitch, raw)."""
+        """Each layout is (depth, outer, inner, pitch, pixel, codec)."""
     @property
     def first(self) -> int: ...
     @property
@@ -116,6 +118,8 @@ class Log:
         """With ids, `~column` stands for the next_obs of a paired column."""
     def gather(self, screen: int, obs_refs: _Ids | None, next_refs: _Ids | None) -> list[Any]: ...
     def refs(self, ids: _Ids, after: bool) -> _Ids: ...
+    def slides(self, screen: int, ids: _Ids) -> _Flags:
+        """Whether next_obs is obs moved on by one frame, as the newest segment frames them."""
     def endings(self, ids: _Ids) -> tuple[_Flags, _Flags, _Flags, _Ids]:
         """terminated, truncated, has_next_obs and stream."""
     def discounts(
@@ -181,6 +185,8 @@ class Appender:
         first: Any,
     ) -> bool:
         """False, with nothing stored, if upkeep is due or the arguments need a closer look."""
+    def add_batch(self, *fields: Any) -> bool:
+        """Likewise for one step of several streams."""
     def add_rows(
         self,
         values: list[_Array],

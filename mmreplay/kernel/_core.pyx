@@ -3,10 +3,11 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_READ, PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_INCREF
 from libc.float cimport FLT_MAX
@@ -20,10 +21,11 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from mmreplay.kernel.c cimport *
 
 import os
+from importlib import import_module
 
 import numpy as np
 
-from mmreplay.errors import DamageError, NotHeldError
+from mmreplay.errors import DamageError, NotHeldError, needs
 
 cnp.import_array()
 mm_choose_routines(False)
@@ -61,9 +63,15 @@ def start_writeback(int descriptor):
         mm_start_writeback(descriptor)
 
 
+def close_later(int descriptor):
+    mm_close_later(descriptor)
+
+
 include "mutex.pxi"
 include "outputs.pxi"
+include "zstd.pxi"
 include "files.pxi"
 include "log.pxi"
+include "slots.pxi"
 include "appender.pxi"
 include "tree.pxi"

@@ -5,7 +5,7 @@
 
 static mm_segment *newest(const mm_log *log) { return log->segments[log->n_segments - 1]; }
 
-/* The scratch buffer holds an observation as frames, the same as it came, and a spare record. */
+/* The scratch buffer holds two observations and a spare record. */
 static bool reserve_scratch(mm_appender *appender, size_t *part) {
     *part = 0;
     for (size_t screen = 0; screen < appender->log->n_screens; screen++)
@@ -13,10 +13,10 @@ static bool reserve_scratch(mm_appender *appender, size_t *part) {
     return mm_reserve(&appender->scratch, 3 * *part + 4 * MM_LANE);
 }
 
-static const uint8_t *as_frames(mm_appender *appender, const mm_layout *layout, const uint8_t *observation) {
-    if (layout->outer == 1) return observation;
-    mm_simd->split(layout, observation, appender->scratch.bytes);
-    return appender->scratch.bytes;
+static const uint8_t *as_frames(const mm_layout *layout, const uint8_t *observation, uint8_t *room) {
+    if (layout->outer == 1 || !observation) return observation;
+    mm_simd->split(layout, observation, room);
+    return room;
 }
 
 static size_t paired_size(const mm_log *log) {
@@ -58,7 +58,7 @@ static bool wake_stream(mm_appender *appender, uint16_t index, size_t part) {
     }
     for (size_t screen = 0; screen < log->n_screens; screen++) {
         mm_gather(log, screen, (const int64_t *[2]){&ref, NULL}, (uint8_t *[2]){observation, NULL}, 1, 1);
-        mm_track_load(stream->tracks + screen, layouts + screen, as_frames(appender, layouts + screen, observation));
+        mm_track_load(stream->tracks + screen, layouts + screen, as_frames(layouts + screen, observation, appender->scratch.bytes));
     }
     /* Damage in an old row must not stop new ones: the digest stands in, and readers report it. */
     stream->known = !log->fault && !log->out_of_memory;
@@ -141,26 +141,36 @@ static bool append_columns(mm_log *log, mm_stream *stream, const mm_row *row) {
     return same;
 }
 
-static bool append_screen(mm_appender *appender, size_t screen, const mm_row *row, uint8_t *spare) {
+static bool append_screen(mm_appender *appender, size_t screen, const mm_row *row, size_t part) {
     mm_log *log = appender->log;
     mm_segment *segment = newest(log);
     const mm_layout *layout = segment->layouts + screen;
     mm_file *files = mm_screen_files(log, segment, screen);
     mm_track *track = appender->streams[row->stream].tracks + screen;
 
-    const uint8_t *frames = as_frames(appender, layout, row->values[log->n_columns + screen]);
-    const bool same = mm_track_follows(track, layout, frames, 0);
-    if (!same || track->segment != segment) mm_track_push(track, segment, files, screen, row->stream, frames, spare);
-    uint32_t shift = MM_UNKNOWN_SHIFT;
-    if (row->flags & MM_HAS_NEXT) {
-        frames = as_frames(appender, layout, row->nexts[log->n_columns + screen]);
-        shift = mm_track_push(track, segment, files, screen, row->stream, frames, spare);
-    }
-    mm_put(&files[MM_WINDOW_FILE].pending, &(uint32_t){track->newest << 8 | shift}, sizeof(uint32_t));
+    uint8_t *const scratch = appender->scratch.bytes, *const spare = scratch + 2 * part;
+    const uint8_t *obs = row->values[log->n_columns + screen];
+    const uint8_t *next = row->flags & MM_HAS_NEXT ? row->nexts[log->n_columns + screen] : NULL;
+    const uint8_t *frames = as_frames(layout, obs, scratch), *nexts = as_frames(layout, next, scratch + part);
 
-    appender->full |= mm_file_size(files + MM_HEAP_FILE) + 2 * log->screen_sizes[screen] > UINT32_MAX ||
-                      mm_file_size(files + MM_TABLE_FILE) / sizeof(mm_entry) + 2 * layout->depth > MM_MAX_FRAMES;
+    /* Rows that are windows over one array of frames need no comparing. */
+    bool slides = layout->depth > 1 && layout->outer == 1 && next == obs + mm_frame_size(layout);
+    const bool same = (row->lasts && row->lasts[screen] == obs) || mm_track_compare(track, layout, frames, nexts, &slides);
+    if (!same || track->segment != segment) mm_track_push(track, segment, files, screen, row->stream, frames, false, spare);
+    const uint32_t shift = next ? mm_track_push(track, segment, files, screen, row->stream, nexts, slides, spare) : MM_UNKNOWN_SHIFT;
+    mm_put(&files[MM_WINDOW_FILE].pending, &(uint32_t){track->newest << 8 | shift}, sizeof(uint32_t));
     return same;
+}
+
+bool mm_has_room(const mm_log *log, size_t rows) {
+    for (size_t screen = 0; screen < log->n_screens; screen++) {
+        const mm_file *files = mm_screen_files(log, newest(log), screen);
+        const uint64_t frames = mm_file_size(files + MM_TABLE_FILE) / sizeof(mm_entry);
+        if (mm_file_size(files + MM_HEAP_FILE) + 2 * rows * log->screen_sizes[screen] > UINT32_MAX ||
+            frames + 2 * rows * newest(log)->layouts[screen].depth > MM_MAX_FRAMES)
+            return false;
+    }
+    return true;
 }
 
 bool mm_append(mm_appender *appender, const mm_row *row) {
@@ -175,7 +185,8 @@ bool mm_append(mm_appender *appender, const mm_row *row) {
 
     bool same = append_columns(log, stream, row);
     for (size_t screen = 0; screen < log->n_screens; screen++)
-        same &= append_screen(appender, screen, row, appender->scratch.bytes + 2 * part);
+        same &= append_screen(appender, screen, row, part);
+    appender->full = !mm_has_room(log, 1);
     if (tail->step && !stream->known) same = digest_of_row(log, row) == tail->digest;
 
     const bool continues = tail->step && same && row->first < 1;

@@ -35,6 +35,8 @@ typedef struct {
 typedef struct {
     const uint8_t **values; /* per column and then per screen: the value, or obs */
     const uint8_t **nexts;  /* likewise next_obs, where there is one and it is known */
+    /* Per screen: the next_obs of the stream's last row where it still lies, unchanged; or NULL. */
+    const uint8_t **lasts;
     uint16_t stream;
     uint8_t flags;          /* of MM_TERMINATED, MM_TRUNCATED and MM_HAS_NEXT */
     int8_t first;           /* 1 or 0, -1 to leave it to the comparison, or MM_CUT */
@@ -42,6 +44,8 @@ typedef struct {
 
 /* Appends a whole row, or nothing if memory runs out. Leaves log->start to the caller. */
 bool mm_append(mm_appender *, const mm_row *);
+/* Whether the format surely lets the newest segment take so many more rows. */
+bool mm_has_room(const mm_log *, size_t rows);
 /* Brings the digests in log->tails up to date. */
 bool mm_update_digests(mm_appender *);
 /* Must be called before a new segment is appended to, and again with `layouts` if they change. */
@@ -53,11 +57,12 @@ bool mm_regroup(mm_appender *, mm_segment *);
 bool mm_track_init(mm_track *, const mm_layout *);
 const uint8_t *mm_track_frame(const mm_track *, const mm_layout *, size_t k);
 void mm_track_load(mm_track *, const mm_layout *, const uint8_t *frames);
-bool mm_track_follows(const mm_track *, const mm_layout *, const uint8_t *frames, size_t shift);
+/* Whether `frames` is the track's stack; and if so, whether `nexts`, which may be NULL, slides on by one. */
+bool mm_track_compare(const mm_track *, const mm_layout *, const uint8_t *frames, const uint8_t *nexts, bool *slides);
 /* Stores the frames by which a stack differs from the track's, and returns their number. The
  * caller has reserved room; `spare` holds a frame and 4 * MM_LANE bytes more. */
 uint32_t mm_track_push(mm_track *, mm_segment *, mm_file *files, size_t screen, uint16_t stream,
-                       const uint8_t *frames, uint8_t *spare);
+                       const uint8_t *frames, bool slides, uint8_t *spare);
 
 static inline void mm_put(mm_buffer *buffer, const void *bytes, size_t size) {
     if (!size) return;

@@ -8,40 +8,46 @@ const mm_routines *mm_avx2_routines(void) { return NULL; }
 #include <immintrin.h>
 #include <string.h>
 
-#define ROUTINE __attribute__((target("avx2,popcnt")))
+#define ROUTINE __attribute__((target("avx2,popcnt,bmi,bmi2")))
 #define CRC_PART 1360 /* three interleaved parts fill most of a 4,096-byte block */
 
-static _Alignas(64) uint8_t spread_order[256][MM_LANE], pack_order[256][MM_LANE];
 static bool streams_well;
 static uint32_t crc_skip[4][256]; /* what CRC_PART zero bytes do to a CRC, byte by byte */
 
-ROUTINE static inline __m128i load16(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
-ROUTINE static inline __m256i load32(const uint8_t *p) { return _mm256_loadu_si256((const __m256i *)p); }
-ROUTINE static inline unsigned word_bytes(unsigned mask) { return 2 * (unsigned)__builtin_popcount(mask); }
+typedef __m128i lane;
 
-ROUTINE static inline bool differs4(const uint8_t *a, const uint8_t *b) {
-    __m256i bits = _mm256_or_si256(_mm256_xor_si256(load32(a), load32(b)),
-                                   _mm256_xor_si256(load32(a + 32), load32(b + 32)));
-    return !_mm256_testz_si256(bits, bits);
+ROUTINE static inline lane load(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
+ROUTINE static inline void store(uint8_t *p, lane bytes) { _mm_storeu_si128((__m128i *)p, bytes); }
+ROUTINE static inline lane shuffle(lane bytes, lane order) { return _mm_shuffle_epi8(bytes, order); }
+ROUTINE static inline __m256i load32(const uint8_t *p) { return _mm256_loadu_si256((const __m256i *)p); }
+ROUTINE static inline size_t word_bytes(size_t mask) { return 2 * (size_t)__builtin_popcountll(mask); }
+
+ROUTINE static inline unsigned changed_lanes(const uint8_t *a, const uint8_t *b) {
+    __m256i same[4];
+    for (int i = 0; i < 4; i++) same[i] = _mm256_cmpeq_epi32(load32(a + 32 * i), load32(b + 32 * i));
+    /* Packing leaves four bytes for each lane: the even lanes, and then the odd ones. */
+    __m256i all = _mm256_packs_epi16(_mm256_packs_epi32(same[0], same[1]), _mm256_packs_epi32(same[2], same[3]));
+    all = _mm256_cmpeq_epi32(all, _mm256_set1_epi32(-1));
+    all = _mm256_permutevar8x32_epi32(all, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    return (unsigned)_mm256_movemask_ps(_mm256_castsi256_ps(all)) ^ 255;
 }
 
-ROUTINE static inline unsigned diff_mask(const uint8_t *a, const uint8_t *b) {
-    __m128i same = _mm_cmpeq_epi16(load16(a), load16(b));
+ROUTINE static inline unsigned diff_mask(lane a, lane b) {
+    lane same = _mm_cmpeq_epi16(a, b);
     return ~(unsigned)_mm_movemask_epi8(_mm_packs_epi16(same, same)) & 255;
 }
 
-ROUTINE static inline void pack(const uint8_t *lane, unsigned mask, uint8_t *end) {
-    _mm_storeu_si128((__m128i *)(end - MM_LANE), _mm_shuffle_epi8(load16(lane), load16(pack_order[mask])));
+ROUTINE static inline void pack(lane bytes, unsigned mask, uint8_t *end) {
+    store(end - MM_LANE, shuffle(bytes, load(mm_pack_order[mask])));
 }
 
-ROUTINE static inline void blend(uint8_t *out, const uint8_t *base, const uint8_t *words, unsigned mask) {
-    __m128i order = load16(spread_order[mask]); /* its top bit marks the bytes to keep */
-    __m128i spread = _mm_shuffle_epi8(load16(words), order);
-    _mm_storeu_si128((__m128i *)out, _mm_blendv_epi8(spread, load16(base), order));
+ROUTINE static inline lane blend(lane base, const uint8_t *words, size_t mask) {
+    lane order = load(mm_spread_order[mask]);
+    return _mm_blendv_epi8(shuffle(load(words), order), base, order);
 }
 
 /* Memory takes a large output fastest through non-temporal stores, except on Intel's servers, where
- * one core has few of them in flight and ordinary stores behind a prefetch are a fifth quicker. */
+ * one core has few of them in flight and ordinary stores behind a prefetch are twice as quick. */
 ROUTINE static void copy_out(uint8_t *to, const uint8_t *from, size_t size, bool large) {
     if (!large || size < 64) {
         memcpy(to, from, size);
@@ -53,7 +59,7 @@ ROUTINE static void copy_out(uint8_t *to, const uint8_t *from, size_t size, bool
         for (; at + 32 <= size; at += 32) _mm256_stream_si256((__m256i *)(to + at), load32(from + at));
     } else {
         for (; at + 64 <= size; at += 64) {
-            __builtin_prefetch(to + at + 1024, 1);
+            __builtin_prefetch(to + at + 4096, 0, 2);
             _mm256_store_si256((__m256i *)(to + at), load32(from + at));
             _mm256_store_si256((__m256i *)(to + at + 32), load32(from + at + 32));
         }
@@ -92,14 +98,6 @@ ROUTINE static uint32_t crc32c(uint32_t seed, const uint8_t *bytes, size_t size)
 }
 
 ROUTINE static void fill_tables(void) {
-    for (unsigned mask = 0; mask < 256; mask++) {
-        unsigned packed = 0, start = MM_LANE - word_bytes(mask);
-        for (unsigned byte = 0; byte < MM_LANE; byte++) {
-            bool chosen = mask >> byte / 2 & 1;
-            spread_order[mask][byte] = chosen ? (uint8_t)packed : 0x80;
-            if (chosen) pack_order[mask][start + packed++] = (uint8_t)byte;
-        }
-    }
     for (unsigned bit = 0; bit < 32; bit++) { /* a CRC is linear, so 32 runs give the whole table */
         uint64_t crc = 1u << bit;
         for (int at = 0; at < CRC_PART; at += 8) crc = _mm_crc32_u64(crc, 0);
@@ -109,8 +107,8 @@ ROUTINE static void fill_tables(void) {
 }
 
 const mm_routines *mm_avx2_routines(void) {
-    static const mm_routines routines = {"avx2", encode, patch, unfold, split, join, copy_out, crc32c};
-    if (!__builtin_cpu_supports("avx2")) return NULL;
+    static const mm_routines routines = {"avx2", fold, diff, unfold, patch, split, join, copy_out, crc32c};
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return NULL;
     if (!crc_skip[0][1]) fill_tables();
     streams_well = !__builtin_cpu_is("intel");
     return &routines;

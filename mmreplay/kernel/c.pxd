@@ -7,17 +7,21 @@ cdef extern from "append.h" nogil:
     enum:
         MM_LANE, MM_BLOCK, MM_STREAMS, MM_MAX_DEPTH, MM_MAX_TAKINGS
         MM_TERMINATED, MM_TRUNCATED, MM_HAS_NEXT, MM_FIRST, MM_CONTINUES
+        MM_PATCHES, MM_RAW, MM_ZSTD
     const size_t MM_TOO_BIG
 
     ctypedef struct mm_layout:
-        uint32_t depth, outer, inner, pitch
-        bool raw
+        uint32_t depth, outer, inner, pitch, pixel
+        int codec
+
+    ctypedef struct mm_library:
+        size_t (*pack)(const uint8_t *, size_t, uint8_t *, size_t) noexcept nogil
+        bint (*unpack)(const uint8_t *, size_t, uint8_t *, size_t) noexcept nogil
+
+    mm_library mm_zstd
 
     ctypedef struct mm_routines:
         const char *name
-        size_t (*encode)(const uint8_t *, const uint8_t *, size_t, size_t, uint8_t *, size_t) noexcept nogil
-        bool (*patch)(uint8_t *, size_t, const uint8_t *, size_t) noexcept nogil
-        bool (*unfold)(uint8_t *, size_t, size_t, const uint8_t *, size_t, uint8_t *) noexcept nogil
         uint32_t (*crc)(uint32_t, const uint8_t *, size_t) noexcept nogil
 
     const mm_routines *mm_simd
@@ -50,6 +54,7 @@ cdef extern from "append.h" nogil:
     const uint8_t *mm_file_read(mm_file *, uint64_t at, uint64_t size)
     bool mm_thread_read_disk()
     void mm_start_writeback(int descriptor)
+    void mm_close_later(int descriptor)
 
     ctypedef struct mm_link:
         uint32_t back, step
@@ -103,6 +108,7 @@ cdef extern from "append.h" nogil:
     int64_t mm_history(mm_log *, int64_t ref, int64_t length, int64_t *refs)
     bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo)
     void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t n, bool refs)
+    bool mm_slides(mm_log *, size_t screen, int64_t id)
     void mm_gather(mm_log *, size_t screen, const int64_t **refs, uint8_t **outs, size_t n, size_t width)
 
     ctypedef struct mm_appender:
@@ -114,11 +120,13 @@ cdef extern from "append.h" nogil:
     ctypedef struct mm_row:
         const uint8_t **values
         const uint8_t **nexts
+        const uint8_t **lasts
         uint16_t stream
         uint8_t flags
         int8_t first
 
     bool mm_append(mm_appender *, const mm_row *)
+    bool mm_has_room(const mm_log *, size_t rows)
     bool mm_update_digests(mm_appender *)
     void mm_leave_segment(mm_appender *, bool layouts)
     bool mm_regroup(mm_appender *, mm_segment *)

@@ -1,88 +1,129 @@
 /* The frame codec, written once and compiled into each instruction set's file.
  *
- * The including file defines ROUTINE (function attributes), and these lane operations:
- *   differs4(a, b)                  whether any of four lanes differs
- *   diff_mask(a, b)                 one bit for each word that differs
+ * The including file defines ROUTINE (function attributes), the type `lane`, and these operations:
+ *   load(bytes), store(bytes, lane)
+ *   shuffle(lane, order)            byte i is lane[order[i]]
+ *   blend(base, words, mask)        base with the masked words replaced
  *   pack(lane, mask, end)           writes the masked words so that they end at `end`;
  *                                   may scribble on the MM_LANE bytes before `end`
- *   blend(out, base, words, mask)   out = base with the masked words replaced
+ *   diff_mask(a, b)                 one bit for each word that differs
+ *   changed_lanes(a, b)             one bit for each of eight lanes that differs
  *   word_bytes(mask)                twice the number of bits set
  *
- * Patch headers (gap, mask) grow from the front of a record and their words from the back, so
- * finding the next header never waits on the previous mask.
+ * docs/format.md describes the records.
  */
+
+enum { FROM_BASE, FROM_LEFT, FROM_ABOVE, FROM_KEY }; /* what predicts a patched lane */
 
 static const uint8_t no_prediction[MM_LANE];
 
-ROUTINE static size_t encode(const uint8_t *frame, const uint8_t *base, size_t lanes, size_t pitch,
-                             uint8_t *out, size_t limit) {
+/* Headers grow from the front of a record and their words from the back, so finding the next header
+ * never waits on the previous mask. A key frame has a mask for every lane, unless it is blank. */
+ROUTINE static size_t fold(const mm_layout *layout, const uint8_t *frame, uint8_t *out, size_t limit) {
+    const size_t lanes = mm_lanes(mm_frame_size(layout)), pitch = layout->pitch;
+    if (lanes > limit) return MM_TOO_BIG;
+    uint8_t *const end = out + limit + 4 * MM_LANE;
+    uint8_t *back = end;
+    for (size_t index = 0; index < lanes; index++) {
+        const size_t at = index * MM_LANE;
+        const lane here = load(frame + at);
+        const unsigned mask = diff_mask(here, load(pitch && at >= pitch ? frame + at - pitch : no_prediction));
+        out[index] = (uint8_t)mask;
+        pack(here, mask, back);
+        back -= word_bytes(mask);
+        if (back < out + lanes + 4 * MM_LANE) return MM_TOO_BIG;
+    }
+    memmove(out + lanes, back, (size_t)(end - back));
+    return back == end ? 0 : lanes + (size_t)(end - back);
+}
+
+/* The least of these is the cheapest prediction. */
+ROUTINE static inline unsigned rate(lane here, lane guess, unsigned source) {
+    const unsigned mask = diff_mask(here, guess);
+    return (unsigned)word_bytes(mask) << 10 | source << 8 | mask;
+}
+
+static inline unsigned least(unsigned a, unsigned b) { return a < b ? a : b; }
+
+ROUTINE static size_t diff(const mm_layout *layout, const uint8_t *frame, const uint8_t *base, const uint8_t *key,
+                           uint8_t *out, size_t limit) {
+    const size_t lanes = mm_lanes(mm_frame_size(layout)), pitch = layout->pitch;
+    const lane repeat = load(mm_repeat_order[layout->pixel]);
     uint8_t *const end = out + limit + 4 * MM_LANE;
     uint8_t *front = out, *back = end;
-    size_t cursor = 0;
-    for (size_t lane = 0; lane < lanes; lane++) {
-        if (base && lane % 4 == 0) {
-            while (lane < lanes && !differs4(frame + lane * MM_LANE, base + lane * MM_LANE)) lane += 4;
-            if (lane >= lanes) break;
-        }
-        size_t at = lane * MM_LANE;
-        const uint8_t *guess = base ? base + at : pitch && at >= pitch ? frame + at - pitch : no_prediction;
-        unsigned mask = diff_mask(frame + at, guess);
-        while (lane - cursor > 255) {
+    for (size_t first = 0, cursor = 0; first < lanes; first += 64) {
+        uint64_t changed = 0;
+        for (size_t k = 0; k < 64 && first + k < lanes; k += 8)
+            changed |= (uint64_t)changed_lanes(frame + (first + k) * MM_LANE, base + (first + k) * MM_LANE) << k;
+        for (; changed; changed &= changed - 1) {
+            const size_t index = first + (size_t)__builtin_ctzll(changed), at = index * MM_LANE;
+            while (index - cursor > MM_LEAP) {
+                const size_t leaps = (index - cursor - 1) / MM_LEAP < 8 ? (index - cursor - 1) / MM_LEAP : 8;
+                if (back - front < 4 * MM_LANE) return MM_TOO_BIG;
+                *front++ = (uint8_t)((MM_LEAP - 1 + leaps) << 2);
+                *front++ = 0;
+                cursor += MM_LEAP * leaps + 1;
+            }
+            const lane here = load(frame + at);
+            unsigned best = least(rate(here, load(base + at), FROM_BASE), rate(here, load(key + at), FROM_KEY));
+            if (at) best = least(best, rate(here, shuffle(load(frame + at - MM_LANE), repeat), FROM_LEFT));
+            if (pitch && at >= pitch) best = least(best, rate(here, load(frame + at - pitch), FROM_ABOVE));
+            *front++ = (uint8_t)((index - cursor) << 2 | (best >> 8 & 3));
+            *front++ = (uint8_t)best;
+            pack(here, best & 255, back);
+            back -= best >> 10;
+            cursor = index + 1;
             if (back - front < 4 * MM_LANE) return MM_TOO_BIG;
-            if (!mask) break;
-            *front++ = 255;
-            *front++ = 0;
-            cursor += 256;
         }
-        /* Written whether or not the lane differs, and kept only if it does: no branch to mispredict. */
-        front[0] = (uint8_t)(lane - cursor);
-        front[1] = (uint8_t)mask;
-        pack(frame + at, mask, back);
-        back -= word_bytes(mask);
-        front += mask ? 2 : 0;
-        cursor = mask ? lane + 1 : cursor;
-        if (back - front < 4 * MM_LANE) return MM_TOO_BIG;
     }
     memmove(front, back, (size_t)(end - back));
     return (size_t)(front - out) + (size_t)(end - back);
 }
 
-ROUTINE static bool patch(uint8_t *frame, size_t lanes, const uint8_t *record, size_t size) {
-    ptrdiff_t front = 0, back = (ptrdiff_t)size;
-    for (size_t lane = 0; back - front >= 2; lane++) {
-        unsigned mask = record[front + 1];
-        lane += record[front];
+/* Tables serve all four sources, so that choosing among them is no branch. */
+ROUTINE static bool patch(const mm_layout *layout, uint8_t *frame, const uint8_t *key, const uint8_t *record,
+                          size_t size) {
+    const size_t end = mm_lanes(mm_frame_size(layout)) * MM_LANE;
+    const uint8_t *const sources[4] = {frame, frame - MM_LANE, frame - layout->pitch, key};
+    const lane same = load(mm_repeat_order[MM_LANE]);
+    const lane orders[4] = {same, load(mm_repeat_order[layout->pixel]), same, same};
+    const uint8_t *front = record, *back = record + size;
+    for (size_t at = -(size_t)MM_LANE; front != back;) {
+        const size_t head = front[0], mask = front[1];
+        at += mm_strides[head];
         front += 2;
         back -= word_bytes(mask);
-        if (lane >= lanes || back < front) return false;
-        blend(frame + lane * MM_LANE, frame + lane * MM_LANE, record + back, mask);
+        if (__builtin_expect(back < front, 0)) return false;
+        if (__builtin_expect(at >= end, 0)) return false;
+        store(frame + at, blend(shuffle(load(sources[head & 3] + at), orders[head & 3]), back, mask));
     }
-    return front == back;
+    return true;
 }
 
-ROUTINE static bool unfold(uint8_t *frame, size_t lanes, size_t pitch, const uint8_t *record,
-                           size_t size, uint8_t *masks) {
-    ptrdiff_t front = 0, back = (ptrdiff_t)size;
-    memset(masks, 0, lanes);
-    for (size_t lane = 0; back - front >= 2; lane++) {
-        unsigned mask = record[front + 1];
-        lane += record[front];
-        front += 2;
-        back -= word_bytes(mask);
-        if (lane >= lanes) return false;
-        masks[lane] = (uint8_t)mask;
+ROUTINE static bool unfold(const mm_layout *layout, uint8_t *frame, const uint8_t *record, size_t size, uintptr_t coming) {
+    const size_t lanes = mm_lanes(mm_frame_size(layout)), pitch = layout->pitch;
+    if (!size) memset(frame, 0, lanes * MM_LANE);
+    if (size < lanes) return !size;
+    size_t index = 0, expected = lanes;
+    for (uint64_t masks; index + 8 <= lanes; index += 8) {
+        memcpy(&masks, record + index, 8);
+        expected += 2 * (size_t)__builtin_popcountll(masks);
     }
-    if (front != back) return false;
+    for (; index < lanes; index++) expected += word_bytes(record[index]);
+    if (size != expected) return false;
 
-    const uint8_t *words = record + size;
-    size_t lane = 0, top = pitch && mm_lanes(pitch) < lanes ? mm_lanes(pitch) : lanes;
-    for (; lane < top; lane++) {
-        words -= word_bytes(masks[lane]);
-        blend(frame + lane * MM_LANE, no_prediction, words, masks[lane]);
+    const uint8_t *words = record + size, *above = frame - pitch;
+    const size_t top = pitch && mm_lanes(pitch) < lanes ? mm_lanes(pitch) : lanes;
+    for (index = 0; index < top; index++) {
+        words -= word_bytes(record[index]);
+        store(frame + index * MM_LANE, blend(load(no_prediction), words, record[index]));
     }
-    for (; lane < lanes; lane++) {
-        words -= word_bytes(masks[lane]);
-        blend(frame + lane * MM_LANE, frame + lane * MM_LANE - pitch, words, masks[lane]);
+#pragma GCC unroll 4
+    for (; index < lanes; index++) {
+        const size_t mask = record[index];
+        words -= word_bytes(mask);
+        store(frame + index * MM_LANE, blend(load(above + index * MM_LANE), words, mask));
+        __builtin_prefetch((const void *)(coming + 64 * index), 0, 2);
     }
     return true;
 }

@@ -19,10 +19,13 @@ cdef class Files:
         for index in range(self.n_files):
             self.c.files[index].salt = salt + (<uint32_t> index << 20)
         for index in range(self.n_screens):
-            depth, outer, inner, pitch, raw = layouts[index]
-            if not (0 < depth <= MM_MAX_DEPTH and outer > 0 and inner > 0 and (pitch == 0 or pitch >= MM_LANE)):
+            depth, outer, inner, pitch, pixel, codec = layouts[index]
+            if not (0 < depth <= MM_MAX_DEPTH and outer > 0 and inner > 0 and 0 < pixel <= MM_LANE) or pitch and not MM_LANE <= pitch <= outer * inner:
                 raise ValueError("impossible frame layout")
-            self.c.layouts[index] = mm_layout(depth, outer, inner, pitch, raw)
+            if codec == "zstd":
+                load_zstd()
+            kind = {"auto": MM_PATCHES, "raw": MM_RAW, "zstd": MM_ZSTD}[codec]
+            self.c.layouts[index] = mm_layout(depth, outer, inner, pitch, pixel, kind)
 
     def __dealloc__(self):
         self.release()

@@ -7,8 +7,10 @@
 
 #include "append.h"
 
-#define GROUP 16
+#define GROUP 10      /* more makes a store smaller, and sampling slower */
 #define MAX_GROUPS 64 /* per key frame: bounds what one damaged key frame takes with it */
+
+mm_library mm_zstd;
 
 static uint8_t *slot(const mm_track *track, const mm_layout *layout, size_t index) {
     return track->slots + index * mm_padded(mm_frame_size(layout));
@@ -21,7 +23,7 @@ static uint8_t *ring(const mm_track *track, const mm_layout *layout, size_t k) {
 
 bool mm_track_init(mm_track *track, const mm_layout *layout) {
     size_t size = (layout->depth + 2) * mm_padded(mm_frame_size(layout));
-    *track = (mm_track){.slots = aligned_alloc(64, size)};
+    *track = (mm_track){.slots = aligned_alloc(128, size)};
     if (track->slots) memset(track->slots, 0, size);
     return track->slots;
 }
@@ -35,31 +37,56 @@ void mm_track_load(mm_track *track, const mm_layout *layout, const uint8_t *fram
     for (size_t k = 0; k < layout->depth; k++) memcpy(ring(track, layout, k), frames + k * size, size);
 }
 
-bool mm_track_follows(const mm_track *track, const mm_layout *layout, const uint8_t *frames, size_t shift) {
+static bool follows(const mm_track *track, const mm_layout *layout, const uint8_t *frames, size_t shift) {
     size_t size = mm_frame_size(layout);
     for (size_t k = 0; k + shift < layout->depth; k++)
         if (memcmp(frames + k * size, ring(track, layout, k + shift), size)) return false;
     return true;
 }
 
+bool mm_track_compare(const mm_track *track, const mm_layout *layout, const uint8_t *frames, const uint8_t *nexts,
+                      bool *slides) {
+    const size_t size = mm_frame_size(layout);
+    *slides = nexts && layout->depth > 1;
+    for (size_t k = 0; k < layout->depth; k++) { /* together, so that a held frame is fetched once */
+        const uint8_t *held = ring(track, layout, k);
+        if (memcmp(frames + k * size, held, size)) return *slides = false;
+        *slides = *slides && (!k || !memcmp(nexts + (k - 1) * size, held, size));
+    }
+    return true;
+}
+
 /* Encodes the frame in the ring's free slot. Returns its base, and leaves its record in `out`. */
-static uint32_t encode_frame(mm_track *track, const mm_layout *layout, bool linked, uint8_t *out,
+static uint32_t encode_frame(mm_track *track, const mm_layout *layout, uint32_t number, bool linked, uint8_t *out,
                              uint8_t *spare, size_t *record_size) {
-    const size_t size = mm_frame_size(layout), lanes = mm_lanes(size), limit = size - size / 8;
+    const size_t size = mm_frame_size(layout), limit = size - size / 8;
     const uint8_t *frame = ring(track, layout, layout->depth);
     uint8_t *key = slot(track, layout, layout->depth + 1);
     const bool in_group = linked && track->chain < GROUP && track->chain_size < 2 * size;
 
     size_t patch = MM_TOO_BIG, alone = MM_TOO_BIG;
-    if (in_group) patch = mm_simd->encode(frame, ring(track, layout, layout->depth - 1), lanes, 0, out, limit);
-    else if (linked && track->groups < MAX_GROUPS) patch = mm_simd->encode(frame, key, lanes, 0, out, limit);
-    if (!in_group || patch > track->key_size)
-        alone = mm_simd->encode(frame, NULL, lanes, layout->pitch, spare, limit);
+    if (in_group) patch = mm_simd->diff(layout, frame, ring(track, layout, layout->depth - 1), key, out, limit);
+    else if (linked && track->groups < MAX_GROUPS) patch = mm_simd->diff(layout, frame, key, key, out, limit);
+    if (!in_group || patch > track->key_size / 2 || !track->key_size)
+        alone = mm_simd->fold(layout, frame, spare, limit);
 
-    /* A key frame has grown stale once a group costs more than the average so far, its own size
-     * included. */
-    bool stale = patch == MM_TOO_BIG || alone <= patch ||
-                 (!in_group && alone != MM_TOO_BIG && patch * (track->groups + 1) > alone + track->group_sizes);
+    /* The blank frames before an episode cost nothing, and the key frame from before serves after them. */
+    if (!alone && linked && track->key_size) {
+        track->chain = GROUP;
+        *record_size = 0;
+        return MM_KEY_FRAME;
+    }
+    /* A key frame has grown stale once a new one costs little more than the patch, or once a group
+     * costs more than the average so far, the key's own size included. */
+    bool stale = patch == MM_TOO_BIG ||
+                 (alone != MM_TOO_BIG && (alone * 2 <= patch * 3 ||
+                                          (!in_group && patch * (track->groups + 1) > alone + track->group_sizes)));
+    uint32_t kind = alone == MM_TOO_BIG ? MM_RAW_FRAME : MM_KEY_FRAME;
+    const size_t best = stale ? alone : patch;
+    if (layout->codec == MM_ZSTD && best > size / 8) { /* it is slow, so only where patches gain little */
+        const size_t packed = mm_zstd.pack(frame, size, spare, best < limit ? best - best / 8 : limit);
+        if (packed != MM_TOO_BIG) stale = true, alone = packed, kind = MM_ZSTD_FRAME;
+    }
     if (!stale) {
         if (!in_group) {
             track->groups++;
@@ -74,44 +101,44 @@ static uint32_t encode_frame(mm_track *track, const mm_layout *layout, bool link
     *record_size = alone == MM_TOO_BIG ? size : alone;
     memcpy(out, alone == MM_TOO_BIG ? frame : spare, *record_size);
     memcpy(key, frame, size);
+    track->key = number;
     track->key_size = (uint32_t)*record_size;
     track->chain = 1;
     track->chain_size = track->groups = 0;
     track->group_sizes = 0;
-    return alone == MM_TOO_BIG ? MM_RAW_FRAME : MM_KEY_FRAME;
+    return kind;
 }
 
 static uint32_t find_shift(const mm_track *track, const mm_layout *layout, const uint8_t *frames) {
-    if (layout->depth > 1 && mm_track_follows(track, layout, frames, 1)) return 1;
+    if (layout->depth > 1 && follows(track, layout, frames, 1)) return 1;
     uint32_t shift = 0;
-    while (shift < layout->depth && (shift == 1 || !mm_track_follows(track, layout, frames, shift))) shift++;
+    while (shift < layout->depth && (shift == 1 || !follows(track, layout, frames, shift))) shift++;
     return shift;
 }
 
 uint32_t mm_track_push(mm_track *track, mm_segment *segment, mm_file *files, size_t screen, uint16_t stream,
-                       const uint8_t *frames, uint8_t *spare) {
+                       const uint8_t *frames, bool slides, uint8_t *spare) {
     const mm_layout *layout = segment->layouts + screen;
     const size_t size = mm_frame_size(layout);
     mm_file *table = files + MM_TABLE_FILE, *heap = files + MM_HEAP_FILE;
-    const uint32_t shift = track->segment == segment ? find_shift(track, layout, frames) : layout->depth;
+    const uint32_t shift = track->segment != segment ? layout->depth : slides ? 1 : find_shift(track, layout, frames);
 
     for (size_t k = layout->depth - shift; k < layout->depth; k++) {
         const bool linked = track->segment == segment;
         const uint32_t number = (uint32_t)(mm_file_size(table) / sizeof(mm_entry));
         mm_entry entry = {.previous = linked ? track->newest : MM_NO_FRAME, .base = MM_RAW_FRAME};
         memcpy(ring(track, layout, layout->depth), frames + k * size, size);
-        if (layout->raw) {
+        if (layout->codec == MM_RAW) {
             mm_put(&heap->pending, frames + k * size, size);
         } else {
             size_t record_size;
             uint8_t *out = heap->pending.bytes + heap->pending.size;
-            entry.base = encode_frame(track, layout, linked, out, spare, &record_size);
+            entry.base = encode_frame(track, layout, number, linked, out, spare, &record_size);
             heap->pending.size += record_size;
         }
         entry.end = (uint32_t)mm_file_size(heap);
         mm_put(&table->pending, &entry, sizeof entry);
         mm_put(segment->owners + screen, &stream, sizeof stream);
-        if (entry.base >= MM_KEY_FRAME) track->key = number;
         track->newest = number;
         track->segment = segment;
         track->oldest = track->oldest == layout->depth ? 0 : track->oldest + 1;
@@ -120,7 +147,7 @@ uint32_t mm_track_push(mm_track *track, mm_segment *segment, mm_file *files, siz
 }
 
 static uint32_t renumber(uint32_t number, uint32_t first, const uint32_t *numbers) {
-    return number >= first && number < MM_KEY_FRAME ? numbers[number - first] : number;
+    return number >= first && number < MM_MAX_FRAMES ? numbers[number - first] : number;
 }
 
 static bool regroup_screen(mm_appender *appender, mm_segment *segment, size_t screen) {

@@ -4,7 +4,7 @@
 #include "log.h"
 #include "pool.h"
 
-#define CLAIM_ROWS 4            /* a thread takes this many observations at a time */
+#define CLAIM_ROWS 4            /* a thread takes this many observations at a time, or half if there are few */
 #define COLD_ROWS 256           /* observations asked of the disk at once */
 #define MAX_SLOTS (MM_MAX_DEPTH + 1)
 #define MAX_COPIES (4 * MM_MAX_DEPTH)
@@ -12,7 +12,7 @@
 #define LARGE_BYTES (8 << 20)    /* a larger output does not stay in the cache */
 
 typedef struct {
-    uint32_t start, size, base;
+    uint32_t start, size, previous, base;
 } record;
 
 typedef struct {
@@ -31,9 +31,11 @@ typedef struct {
     mm_file *files;
     size_t size, n_slots, next_slot;
     uint32_t numbers[MAX_SLOTS];
-    const uint8_t *frames[MAX_SLOTS]; /* in the slot, or in the heap if stored raw */
-    mm_buffer space;                  /* slots, then room for one record, then lane masks */
-    uint8_t *slots;
+    uint32_t key;    /* the number of the key frame in hand */
+    uint32_t keys[MAX_SLOTS]; /* that of each slot's frame */
+    mm_buffer space; /* the key frame, then the slots, then room for one record */
+    uint8_t *key_frame;
+    uintptr_t coming; /* the output of the row being decoded */
     copy copies[MAX_COPIES];
     size_t n_copies;
     bool large;
@@ -43,13 +45,20 @@ static bool read_entry(mm_log *log, mm_file *table, uint32_t number, mm_entry *e
     return mm_copy(log, table, (uint64_t)number * sizeof *entry, entry, sizeof *entry);
 }
 
-static bool find_record(mm_log *log, mm_file *table, uint32_t number, record *found) {
-    mm_entry before = {0}, entry;
-    if ((number && !read_entry(log, table, number - 1, &before)) || !read_entry(log, table, number, &entry))
-        return false;
-    *found = (record){before.end, entry.end - before.end, entry.base};
-    if (entry.end >= before.end && (entry.base >= MM_KEY_FRAME || entry.base < number)) return true;
-    return mm_fail(log, table, (uint64_t)number * sizeof entry);
+static inline bool find_record(mm_log *log, mm_file *table, uint32_t number, record *found) {
+    mm_entry pair[2];
+    const uint64_t at = (uint64_t)number * sizeof(mm_entry);
+    const uint8_t *both = number ? mm_file_read(table, at - sizeof(mm_entry), sizeof pair) : NULL;
+    if (both) {
+        memcpy(pair, both, sizeof pair);
+    } else { /* the first of the file, or of its pending part */
+        pair[0].end = 0;
+        if ((number && !read_entry(log, table, number - 1, pair)) || !read_entry(log, table, number, pair + 1))
+            return false;
+    }
+    *found = (record){pair[0].end, pair[1].end - pair[0].end, pair[1].previous, pair[1].base};
+    return (pair[1].end >= pair[0].end && (found->base >= MM_ZSTD_FRAME || found->base < number)) ||
+           mm_fail(log, table, at);
 }
 
 /* The frames of an observation, oldest first. False if it reads as zeros, or on a fault. */
@@ -72,6 +81,15 @@ static bool find_frames(mm_log *log, mm_segment *segment, size_t screen, int64_t
     return true;
 }
 
+bool mm_slides(mm_log *log, size_t screen, int64_t id) {
+    const mm_segment *segment = mm_locate(log, id);
+    const mm_layout *own = segment->layouts + screen, *newest = log->segments[log->n_segments - 1]->layouts + screen;
+    uint32_t window;
+    const uint64_t at = (uint64_t)(id - segment->first) * sizeof window;
+    mm_copy(log, mm_screen_files(log, segment, screen) + MM_WINDOW_FILE, at, &window, sizeof window);
+    return (window & 255) == 1 && own->depth == newest->depth && own->outer == newest->outer;
+}
+
 static bool enter_segment(decoder *d, mm_segment *segment) {
     d->segment = segment;
     d->layout = segment->layouts + d->screen;
@@ -79,32 +97,36 @@ static bool enter_segment(decoder *d, mm_segment *segment) {
     d->size = mm_frame_size(d->layout);
     d->n_slots = d->layout->outer == 1 ? 1 : d->layout->depth + 1;
     d->next_slot = 0;
+    d->key = MM_NO_FRAME;
     for (size_t slot = 0; slot < d->n_slots; slot++) d->numbers[slot] = MM_NO_FRAME;
     if (!mm_reserve(&d->space, (d->n_slots + 2) * mm_padded(d->size) + 128)) {
         __atomic_store_n(&d->log->out_of_memory, true, __ATOMIC_RELAXED);
         return false;
     }
-    d->slots = d->space.bytes + (64 - (uintptr_t)d->space.bytes % 64);
+    d->key_frame = d->space.bytes + (64 - (uintptr_t)d->space.bytes % 64);
     return true;
 }
 
-static const uint8_t *cached(const decoder *d, uint32_t number) {
+static uint8_t *slot_at(const decoder *d, size_t slot) { return d->key_frame + (1 + slot) * mm_padded(d->size); }
+
+/* A frame can be patched further only while its key frame is in hand. */
+static const uint8_t *cached(const decoder *d, uint32_t number, bool as_base) {
     for (size_t slot = 0; slot < d->n_slots; slot++)
-        if (d->numbers[slot] == number) return d->frames[slot];
-    return NULL;
+        if (d->numbers[slot] == number && (!as_base || d->keys[slot] == d->key)) return slot_at(d, slot);
+    return number == d->key && as_base ? d->key_frame : NULL;
 }
 
 static bool apply(decoder *d, const record *r, uint8_t *frame) {
     mm_file *heap = d->files + MM_HEAP_FILE;
-    uint8_t *spare = d->slots + d->n_slots * mm_padded(d->size);
+    uint8_t *spare = slot_at(d, d->n_slots);
     const uint8_t *bytes = r->size <= d->size ? mm_file_read(heap, r->start, r->size) : NULL;
     if (!bytes) return mm_fail(d->log, heap, r->start);
+    if (r->base == MM_ZSTD_FRAME)
+        return (d->layout->codec == MM_ZSTD && mm_zstd.unpack(bytes, r->size, frame, d->size)) || mm_fail(d->log, heap, r->start);
     uint64_t edge = r->start < heap->stored ? heap->stored : mm_file_size(heap);
     if ((uint64_t)r->start + r->size + MM_LANE > edge) bytes = memcpy(spare, bytes, r->size);
-    bool sound = r->base == MM_KEY_FRAME
-                     ? mm_simd->unfold(frame, mm_lanes(d->size), d->layout->pitch, bytes, r->size,
-                                       spare + mm_padded(d->size) + MM_LANE)
-                     : mm_simd->patch(frame, mm_lanes(d->size), bytes, r->size);
+    bool sound = r->base == MM_KEY_FRAME ? mm_simd->unfold(d->layout, frame, bytes, r->size, d->coming)
+                                         : mm_simd->patch(d->layout, frame, d->key_frame, bytes, r->size);
     return sound || mm_fail(d->log, heap, r->start);
 }
 
@@ -112,20 +134,26 @@ static bool apply(decoder *d, const record *r, uint8_t *frame) {
 static const uint8_t *decode(decoder *d, uint32_t wanted, const uint32_t *busy, size_t n_busy) {
     record chain[MM_MAX_CHAIN];
     size_t length = 0;
-    const uint8_t *origin = NULL;
-    for (uint32_t number = wanted; !(origin = cached(d, number)); number = chain[length - 1].base) {
+    const uint8_t *origin = cached(d, wanted, false);
+    if (origin) return origin;
+    for (uint32_t number = wanted; !(origin = cached(d, number, true)); number = chain[length++].base) {
         record *r = chain + length;
         if (length == MM_MAX_CHAIN) return mm_fail(d->log, d->files + MM_TABLE_FILE, 0), NULL;
         if (!find_record(d->log, d->files + MM_TABLE_FILE, number, r)) return NULL;
+        if (r->base < MM_ZSTD_FRAME) continue;
+        uint8_t *key = d->key_frame;
         if (r->base == MM_RAW_FRAME) {
             origin = r->size == d->size ? mm_file_read(d->files + MM_HEAP_FILE, r->start, r->size) : NULL;
             if (!origin) return mm_fail(d->log, d->files + MM_HEAP_FILE, r->start), NULL;
-            break;
+            if (!length) return origin;
+            memcpy(key, origin, d->size);
+        } else if (!apply(d, r, key)) {
+            return NULL;
         }
-        length++;
-        if (r->base == MM_KEY_FRAME) break;
+        d->key = number;
+        origin = key;
+        break;
     }
-    if (!length) return origin;
 
     size_t slot;
     for (bool taken = true; taken;) {
@@ -134,12 +162,13 @@ static const uint8_t *decode(decoder *d, uint32_t wanted, const uint32_t *busy, 
         taken = false;
         for (size_t k = 0; k < n_busy; k++) taken |= busy[k] == d->numbers[slot];
     }
-    uint8_t *frame = d->slots + slot * mm_padded(d->size);
-    if (origin && origin != frame) memcpy(frame, origin, d->size);
+    uint8_t *frame = slot_at(d, slot);
+    if (origin != frame) memcpy(frame, origin, d->size);
     while (length--)
         if (!apply(d, chain + length, frame)) return NULL;
     d->numbers[slot] = wanted;
-    return d->frames[slot] = frame;
+    d->keys[slot] = d->key;
+    return frame;
 }
 
 static bool make_copies(decoder *d) {
@@ -203,17 +232,15 @@ static void want(mm_log *log, size_t screen, int64_t ref, int stage) {
      * next to each other are asked for together. */
     uint32_t frames = segment->layouts[screen].depth + ((window & 255) == MM_UNKNOWN_SHIFT ? 0 : window & 255);
     uint64_t from = 0, to = 0;
-    for (uint32_t k = 1; number < MM_KEY_FRAME && k < MM_MAX_CHAIN; k++) {
+    for (uint32_t k = 1; number < MM_MAX_FRAMES && k < MM_MAX_CHAIN; k++) {
         record r;
-        mm_entry entry;
         if (!find_record(log, files + MM_TABLE_FILE, (uint32_t)number, &r)) return;
         if ((uint64_t)r.start + r.size != from) {
             mm_want(log, files + MM_HEAP_FILE, from, to - from);
             to = (uint64_t)r.start + r.size;
         }
         from = r.start;
-        if (k < frames && !read_entry(log, files + MM_TABLE_FILE, (uint32_t)number, &entry)) return;
-        number = k < frames ? entry.previous : r.base;
+        number = k < frames ? r.previous : r.base;
     }
     mm_want(log, files + MM_HEAP_FILE, from, to - from);
 }
@@ -224,7 +251,7 @@ typedef struct {
     const int64_t *const *refs;
     uint8_t *const *outs;
     atomic_size_t next_row;
-    size_t stop_row;
+    size_t stop_row, claim;
     bool large;
 } job;
 
@@ -240,6 +267,7 @@ static void want_rows(const job *j, size_t from, size_t to, int stage) {
 static bool read_row(decoder *d, const job *j, size_t row) {
     const size_t end = (row + 1) * j->width, size = j->log->screen_sizes[j->screen];
     size_t at[2] = {j->refs[0] ? row * j->width : end, j->refs[1] ? row * j->width : end};
+    d->coming = (uintptr_t)j->outs[!j->refs[0]] + row * j->width * size;
     while (at[0] < end || at[1] < end) {
         int side = at[0] == end || (at[1] < end && j->refs[1][at[1]] < j->refs[0][at[0]]);
         if (!read_observation(d, j->refs[side][at[side]], j->outs[side] + at[side] * size)) return false;
@@ -250,7 +278,7 @@ static bool read_row(decoder *d, const job *j, size_t row) {
 
 static void work(void *argument) {
     job *j = argument;
-    const size_t claim = j->width < CLAIM_ROWS ? CLAIM_ROWS / j->width : 1;
+    const size_t claim = j->claim;
     const bool warm = !j->log->cold;
     decoder d = {.log = j->log, .screen = j->screen, .large = j->large};
     bool sound = true;
@@ -267,13 +295,15 @@ void mm_gather(mm_log *log, size_t screen, const int64_t *const refs[2], uint8_t
                size_t width) {
     const size_t size = n * width * log->screen_sizes[screen] * (!!refs[0] + !!refs[1]);
     const size_t rows = !log->cold ? n : width < COLD_ROWS ? COLD_ROWS / width : 1;
-    const int threads = size / THREAD_BYTES < (size_t)log->threads ? (int)(size / THREAD_BYTES) : log->threads;
-    job j = {log, screen, width, refs, outs, .large = size > LARGE_BYTES};
+    const size_t claim = (CLAIM_ROWS / (n > 64 ? 1 : 2) + width - 1) / width;
+    size_t threads = size / THREAD_BYTES < (size_t)log->threads ? size / THREAD_BYTES : (size_t)log->threads;
+    if (threads > n) threads = n;
+    job j = {log, screen, width, refs, outs, .claim = claim, .large = size > LARGE_BYTES};
     for (size_t from = 0; from < n && !log->fault && !log->out_of_memory; from += rows) {
         j.next_row = from;
         j.stop_row = from + rows < n ? from + rows : n;
         for (int stage = WANT_WINDOW; log->cold && stage <= WANT_HEAP; stage++)
             want_rows(&j, from, j.stop_row, stage);
-        mm_share(work, &j, threads);
+        mm_share(work, &j, (int)threads);
     }
 }

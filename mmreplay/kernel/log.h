@@ -31,13 +31,21 @@ typedef struct __attribute__((packed)) {
 #define MM_NO_FRAME UINT32_MAX
 #define MM_RAW_FRAME UINT32_MAX
 #define MM_KEY_FRAME (UINT32_MAX - 1)
+#define MM_ZSTD_FRAME (UINT32_MAX - 2)
 #define MM_MAX_CHAIN 256 /* most records behind one frame */
 
 typedef struct {
     uint32_t end;      /* of its record in the heap; it starts where the entry before ends */
     uint32_t previous; /* the frame before it in its stream: a lower number, or MM_NO_FRAME */
-    uint32_t base;     /* the frame it patches: a lower number, MM_RAW_FRAME or MM_KEY_FRAME */
+    uint32_t base;     /* the frame it patches: a lower number; or one of the three kinds above */
 } mm_entry;
+
+/* The binding sets these before it lets a layout have MM_ZSTD. `pack` may return MM_TOO_BIG. */
+typedef struct {
+    size_t (*pack)(const uint8_t *frame, size_t size, uint8_t *out, size_t limit);
+    int (*unpack)(const uint8_t *record, size_t record_size, uint8_t *frame, size_t size);
+} mm_library;
+extern mm_library mm_zstd;
 
 typedef struct {
     int64_t last;    /* the stream's newest id; -1 if it has none */
@@ -177,6 +185,8 @@ typedef struct {
 
 /* Copies one value per index for each taking. Indices are ids; or refs, for paired columns only. */
 void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t n, bool refs);
+/* Whether a row's next_obs is its obs moved on by one frame, as the newest segment frames them. */
+bool mm_slides(mm_log *, size_t screen, int64_t id);
 /* Decodes n * width observations of one screen for each of two lists of refs; either may be NULL.
  * Row i of both lists is in time order along one stream, so that shared frames are decoded once. */
 void mm_gather(mm_log *, size_t screen, const int64_t *const refs[2], uint8_t *const outs[2], size_t n,

@@ -216,6 +216,17 @@ cdef class Log:
             (<int64_t *> refs.data)[i] = -1 if values[i] < 0 else 2 * values[i] + after
         return refs
 
+    def slides(self, size_t screen, cnp.ndarray ids not None):
+        cdef const int64_t *values = self.held(ids, False)
+        cdef cnp.ndarray verdicts = new_like(ids, cnp.NPY_BOOL)
+        cdef Py_ssize_t i
+        if screen >= self.c.n_screens:
+            raise IndexError(screen)
+        for i in range(cnp.PyArray_SIZE(ids)):
+            verdicts.data[i] = mm_slides(&self.c, screen, values[i])
+        self.finish()
+        return verdicts
+
     def endings(self, cnp.ndarray ids not None):
         cdef const int64_t *values = self.held(ids, True)
         cdef cnp.ndarray terminated = new_like(ids, cnp.NPY_BOOL), truncated = new_like(ids, cnp.NPY_BOOL)

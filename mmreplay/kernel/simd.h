@@ -11,33 +11,45 @@
 #endif
 
 #define MM_LANE 16           /* a patch covers one lane: eight 2-byte words */
+#define MM_LEAP 56           /* longer gaps between patches are counted in multiples of this */
 #define MM_TOO_BIG SIZE_MAX  /* the encoder passed its limit */
 
-static inline size_t mm_padded(size_t size) { return (size + 63) & ~(size_t)63; }
+static inline size_t mm_padded(size_t size) { return (size + 127) & ~(size_t)127; }
 static inline size_t mm_lanes(size_t size) { return (size + MM_LANE - 1) / MM_LANE; }
+
+enum { MM_PATCHES, MM_RAW, MM_ZSTD };
 
 /* An observation is outer * depth * inner bytes, and frame k is its slice [:, k, :]. */
 typedef struct {
     uint32_t depth, outer, inner;
     uint32_t pitch; /* bytes from a pixel to the one above it; 0, or at least MM_LANE */
-    bool raw;       /* the writer stores frames as they are */
+    uint32_t pixel; /* bytes of one pixel: 1 to MM_LANE */
+    int codec;      /* how the writer stores frames */
 } mm_layout;
 
 static inline size_t mm_frame_size(const mm_layout *l) { return (size_t)l->outer * l->inner; }
+
+/* For the first byte of a patch's header: the bytes from the last patched lane to this one. */
+extern uint16_t mm_strides[256];
+/* Orders of bytes: to spread and to pack the words of a mask, and to repeat a lane's last n bytes.
+ * In the first, the top bit marks the bytes that stay. */
+extern uint8_t mm_spread_order[256][MM_LANE], mm_pack_order[256][MM_LANE], mm_repeat_order[MM_LANE + 1][MM_LANE];
 
 /* Frames given to the codec are padded with zeros to mm_padded(size). Records are described in
  * docs/format.md. */
 typedef struct {
     const char *name;
-    /* Predicts from `base`, or from the row above if that is NULL. `out` has room for
-     * limit + 4 * MM_LANE bytes. Returns the record's size, or MM_TOO_BIG. */
-    size_t (*encode)(const uint8_t *frame, const uint8_t *base, size_t lanes, size_t pitch,
-                     uint8_t *out, size_t limit);
+    /* The encoders, of a key frame and of a patch. `out` has room for limit + 4 * MM_LANE bytes.
+     * They return the record's size, or MM_TOO_BIG. */
+    size_t (*fold)(const mm_layout *, const uint8_t *frame, uint8_t *out, size_t limit);
+    size_t (*diff)(const mm_layout *, const uint8_t *frame, const uint8_t *base, const uint8_t *key,
+                   uint8_t *out, size_t limit);
     /* The decoders accept any bytes, and return false for a malformed record. They may load, but
-     * never use, MM_LANE bytes past its end. `masks` is scratch space of `lanes` bytes. */
-    bool (*patch)(uint8_t *frame, size_t lanes, const uint8_t *record, size_t size);
-    bool (*unfold)(uint8_t *frame, size_t lanes, size_t pitch, const uint8_t *record, size_t size,
-                   uint8_t *masks);
+     * never use, MM_LANE bytes past its end. A forged patch may copy from the padded frame's worth
+     * of bytes before `frame`, so those must be the caller's own.
+     * Unfolding leaves the memory idle, so it fetches the output at the address `coming`. */
+    bool (*unfold)(const mm_layout *, uint8_t *frame, const uint8_t *record, size_t size, uintptr_t coming);
+    bool (*patch)(const mm_layout *, uint8_t *frame, const uint8_t *key, const uint8_t *record, size_t size);
     /* Between an observation and its frames. */
     void (*split)(const mm_layout *, const uint8_t *observation, uint8_t *frames);
     void (*join)(const mm_layout *, const uint8_t *const *frames, uint8_t *observation);
@@ -48,7 +60,7 @@ typedef struct {
 } mm_routines;
 
 extern const mm_routines *mm_simd;
-extern const mm_routines mm_portable;
+extern mm_routines mm_portable;
 
 /* Sets mm_simd: to the portable routines, or to the fastest that this processor runs. */
 void mm_choose_routines(bool portable);

@@ -1,5 +1,6 @@
 """The priorities of a store: in the kernel's tree once they are used, and in a journal on disk."""
 
+import itertools
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from mmreplay.values import MAX_FLOAT32, MAX_ID, Ids, as_array, cast, real_numbe
 
 JOURNAL = "priorities"
 RECORD_ROWS = 1 << 18
+SWEEP_ROWS = 1 << 20  # a larger store rewrites its journal over several commits, so none is slow
 SLACK_BYTES = 16 << 10
 _HEAD = struct.Struct("<qq")  # the first id of a stretch, or -1 before a list of ids; the count
 
@@ -50,6 +52,7 @@ class Priorities:
         self._starts: tuple[tuple[int, bool], kernel.Tree] | None = None
         self._mark: Mark | None = None  # how much of the journal the tree reflects
         self._logged = 0  # the ids below this are in the journal
+        self._sweep: tuple[list[str], int] | None = None  # the old pieces, and the id reached
         self._is_behind = False
         self._is_own = False  # a reader has made changes, which a refresh keeps
 
@@ -117,22 +120,32 @@ class Priorities:
         return tree
 
     def save(self, store: Store, folder: Folder) -> None:
-        """Brings the journal up to date: by what has changed, or anew once it has outgrown that."""
+        """Appends what has changed. A journal that has outgrown its values is begun anew."""
         if self._tree is None:
             return
         tree, journal, log = self.tree(store), Journal(store, JOURNAL), store.log
         changed, logged = tree.changed(), max(self._logged, log.start)
         changed = changed[(log.start <= changed) & (changed < logged)]
-        size = journal.size + 12 * len(changed) + 4 * (log.stop - logged)
-        if size > 8 * (log.stop - log.start) + SLACK_BYTES:
+        news = 12 * len(changed) + 4 * (log.stop - logged)
+        is_outgrown = journal.size + news > 8 * (log.stop - log.start) + SLACK_BYTES
+        is_neglected = journal.size > 32 * (log.stop - log.start)  # by short lives of the writer
+        if is_outgrown and (is_neglected or log.stop - log.start <= SWEEP_ROWS + news):
             journal.replace(_stretches(tree, log.start, log.stop), folder)
+            self._sweep = None
         else:
-            for at in range(0, len(changed), RECORD_ROWS):
-                ids = changed[at : at + RECORD_ROWS]
-                journal.append(_HEAD.pack(-1, len(ids)) + ids.tobytes() + tree.get(ids).tobytes())
-            for record in _stretches(tree, logged, log.stop):
+            if is_outgrown and self._sweep is None:
+                self._sweep = journal.seal(), log.start
+            records = [_lists(tree, changed), _stretches(tree, logged, log.stop)]
+            if self._sweep:
+                old, at = self._sweep[0], max(self._sweep[1], log.start)
+                stop = min(at + SWEEP_ROWS + news, log.stop)
+                records.append(_stretches(tree, at, stop))
+            for record in itertools.chain(*records):
                 journal.flush_if_due(folder)
                 journal.append(record)
+            if self._sweep:
+                self._sweep = (old, stop) if stop < log.stop else None
+                journal.drop([] if self._sweep else old)
         self._logged, self._mark = log.stop, journal.mark()
         tree.forget_changes()
 
@@ -143,6 +156,12 @@ def _stored_highest(store: Store) -> float:
         return real_number(highest, "highest_priority", 0.0, MAX_FLOAT32)
     except ArgumentError as error:
         raise DamageError(f"the header of {store.path} is damaged: {error}") from None
+
+
+def _lists(tree: kernel.Tree, changed: Ids) -> Iterator[bytes]:
+    for at in range(0, len(changed), RECORD_ROWS):
+        ids = changed[at : at + RECORD_ROWS]
+        yield _HEAD.pack(-1, len(ids)) + ids.tobytes() + tree.get(ids).tobytes()
 
 
 def _stretches(tree: kernel.Tree, start: int, stop: int) -> Iterator[bytes]:

@@ -27,10 +27,10 @@ def new_name(first: int) -> str:
     return f"{first:012d}-{os.urandom(8).hex()}"
 
 
-def _layout(leaf: Leaf, framing: Framing) -> tuple[int, int, int, int, bool]:
+def _layout(leaf: Leaf, framing: Framing) -> tuple[int, int, int, int, int, str]:
     depth = framing.stack.depth
     outer = math.prod(leaf.shape[: framing.stack.axis]) if depth > 1 else 1
-    return depth, outer, leaf.size // depth // outer, framing.pitch, framing.raw
+    return depth, outer, leaf.size // depth // outer, framing.pitch, framing.pixel, framing.codec
 
 
 def _sums_size(size: int) -> int:

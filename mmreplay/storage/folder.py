@@ -11,6 +11,7 @@ from mmreplay.errors import DeniedError, Error, StorageError
 
 MAX_OPEN_FILES = 64
 WRITEBACK_BYTES = 256 << 10
+SLOW_UNLINK_BYTES = 8 << 20
 
 _SPACE = "Nothing committed is lost. Free some space, then repeat the call."
 _ADVICE = {
@@ -73,6 +74,17 @@ def make_folders(path: str) -> bool:
             os.rmdir(path)
         raise
     return True
+
+
+def _unlink(path: str) -> None:
+    """The name goes at once. A large file's space is freed a moment later, with no wait for it."""
+    is_slow = os.lstat(path).st_size >= SLOW_UNLINK_BYTES
+    descriptor = os.open(path, os.O_RDONLY) if is_slow else None
+    try:
+        os.unlink(path)
+    finally:
+        if descriptor is not None:
+            kernel.close_later(descriptor)
 
 
 class Folder:
@@ -160,7 +172,7 @@ class Folder:
             os.close(self._unsynced.pop(name))
         with suppress(OSError):
             with suppress(FileNotFoundError):
-                os.unlink(os.path.join(self.path, name))
+                _unlink(os.path.join(self.path, name))
             self.created.discard(name)
 
     def close(self) -> None:

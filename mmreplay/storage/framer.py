@@ -11,7 +11,7 @@ class Framer:
 
     def __init__(self, store: Store) -> None:
         self._columns = columns = store.columns
-        self._raw = store.header.codec == "raw"
+        self._codec = store.header.codec
         self._declared = stacks.declared_stacks(store.header.stack, columns.observed)
         self._stacks = [stacks.guess(leaf) for leaf in columns.screens]
         self._seen_sliding = [bool(store.segments)] * len(columns.screens)
@@ -23,7 +23,7 @@ class Framer:
 
     def framings(self) -> tuple[Framing, ...]:
         return tuple(
-            Framing(stack, stacks.pitch(leaf, stack), self._raw)
+            Framing(stack, *stacks.geometry(leaf, stack), self._codec)
             for leaf, stack in zip(self._columns.screens, self._stacks, strict=True)
         )
 

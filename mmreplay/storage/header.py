@@ -20,7 +20,7 @@ from mmreplay.values import MAX_ID
 HEADER_NAME = "index.json"
 DRAFT_NAME = "index.json.tmp"
 FORMAT, VERSION = "mmreplay", 1
-CODECS = ("auto", "raw")
+CODECS = ("auto", "raw", "zstd")
 MAX_HEADER_BYTES = 64 << 20
 MAX_MENDED_BYTES = 1 << 20
 STREAMS_JOURNAL, TAIL_BYTES = "streams", 16
@@ -38,7 +38,8 @@ class Framing:
 
     stack: Stack
     pitch: int
-    raw: bool
+    pixel: int
+    codec: str
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def _set_json(info: SetInfo) -> dict[str, Any]:
 
 def _segment_json(info: SetInfo) -> dict[str, Any]:
     framings = [
-        {"depth": f.stack.depth, "axis": f.stack.axis, "pitch": f.pitch, "raw": f.raw}
+        vars(f.stack) | {"pitch": f.pitch, "pixel": f.pixel, "codec": f.codec}
         for f in info.framings
     ]
     return {"first": info.first, "rows": info.rows, "framings": framings}
@@ -254,7 +255,12 @@ def _framing(node: dict[str, Any], leaf: Leaf) -> Framing:
     stack = Stack(
         _integer(node["depth"], 1, kernel.MAX_DEPTH), _integer(node["axis"], 0, len(leaf.shape) - 1)
     )
-    pitch = _integer(node["pitch"], 0, leaf.size)
+    pitch = _integer(node["pitch"], 0, leaf.size // stack.depth)
     if not leaf.size or leaf.shape[stack.axis] % stack.depth or 0 < pitch < stacks.MIN_PITCH:
         raise ValueError(f"{leaf.name} cannot be framed as {node}")
-    return Framing(stack, pitch, _typed(node["raw"], bool))
+    return Framing(
+        stack,
+        pitch,
+        _integer(node["pixel"], 1, stacks.MAX_PIXEL),
+        CODECS[CODECS.index(node["codec"])],
+    )

@@ -45,6 +45,16 @@ class Journal:
                 _flush_if_due(pieces, folder)
         self._store.journals[self._name] = pieces
 
+    def seal(self) -> list[str]:
+        """Makes the next record begin a new piece, and names those so far."""
+        for piece in self.pieces:
+            piece.sealed = True
+        return [piece.name for piece in self.pieces]
+
+    def drop(self, names: list[str]) -> None:
+        """Forgets pieces that later records have made needless."""
+        self._store.journals[self._name] = [p for p in self.pieces if p.name not in names]
+
     def _extended(self, pieces: list[FileSet], data: bytes) -> list[FileSet]:
         if pieces and pieces[-1].sizes()[0] >= PIECE_BYTES:
             pieces[-1].sealed = True

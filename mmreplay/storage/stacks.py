@@ -13,7 +13,7 @@ from mmreplay.schema import Leaf
 from mmreplay.values import Array, whole_number
 
 MIN_SCREEN_BYTES = 256  # smaller observations are quicker, and hardly larger, as plain columns
-MIN_PITCH = 16
+MIN_PITCH = MAX_PIXEL = 16
 MAX_GUESSED_DEPTH = 32
 MAX_GUESSED_AXIS = 64  # a longer axis of an image is its height or width
 
@@ -114,12 +114,13 @@ def detect(obs: Array, next_obs: Array) -> Stack | None:
     return next((stack for stack in candidates if slides(stack, obs, next_obs)), UNSTACKED)
 
 
-def pitch(leaf: Leaf, stack: Stack) -> int:
-    """Bytes from a pixel of a frame to the one above it, or 0 if a frame has no rows."""
+def geometry(leaf: Leaf, stack: Stack) -> tuple[int, int]:
+    """The bytes in one row of a frame, or 0 if it has no rows; and those in one pixel."""
     shape = list(leaf.shape)
     if stack.depth > 1:
         shape[stack.axis] //= stack.depth
     shape = [length for length in shape if length > 1]
     row = shape[-2:] if len(shape) >= 3 and shape[-1] <= 4 else shape[-1:]
     size = math.prod(row) * leaf.dtype.itemsize
-    return size if len(shape) > 1 and size >= MIN_PITCH else 0
+    pixel = min(math.prod(row[1:]) * leaf.dtype.itemsize, MAX_PIXEL)
+    return size if len(shape) > 1 and size >= MIN_PITCH else 0, pixel

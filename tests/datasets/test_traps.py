@@ -1,5 +1,6 @@
 """Files that are easy to read wrongly: each would give a false transition without an error."""
 
+import gzip
 import io
 import json
 import os
@@ -14,7 +15,7 @@ from click.testing import CliRunner
 
 import mmreplay
 from mmreplay.cli import main
-from tests.datasets.test_import import FLAT, ROWS, hdf5
+from tests.datasets.test_import import FLAT, ROWS, dopamine, hdf5, padded
 from tests.support import add_episode, assert_same
 
 STEPS = {"obs": ROWS, "act": ROWS, "rew": ROWS}
@@ -275,3 +276,28 @@ def test_files_that_would_hang_or_mislead_are_refused(npz, tmp_path, path, monke
     ]:
         with pytest.raises(mmreplay.Error, match=message):
             mmreplay.import_dataset(source, path)
+
+
+def test_dopamine_padding_across_the_end_of_the_array(imported, tmp_path):
+    rows = padded([1, 2, 3], [4, 5], [6, 7, 8, 9], [10], [11, 12, 13])
+    assert imported(dopamine(tmp_path / "a", 0, rows)) == "^10>?T ^11>12 12>13 13>?T"
+
+
+@pytest.mark.parametrize("column", ["reward", "observation"])
+def test_a_flipped_bit_in_a_dopamine_file_is_refused(imported, tmp_path, path, column):
+    file = dopamine(tmp_path / "a", 0, padded([1, 2, 3, 4, 5, 6])) / f"$store$_{column}_ckpt.0.gz"
+    data = bytearray(gzip.compress(gzip.decompress(file.read_bytes()), 0))
+    data[-9] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(mmreplay.Error, match="damaged"):
+        imported(file.parent)
+    assert not path.exists()
+
+
+def test_an_export_that_has_lost_a_chunk_is_refused(imported, new, tmp_path):
+    replay = new(at=None)
+    replay.add(1.0, 0, 5.0, 2.0, True)
+    mmreplay.export_dataset(replay, tmp_path / "a.zarr")
+    (tmp_path / "a.zarr/reward/c/0").unlink()
+    with pytest.raises(mmreplay.Error, match="0 of 1 chunks"):
+        imported(tmp_path / "a.zarr")

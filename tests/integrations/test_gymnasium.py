@@ -232,3 +232,16 @@ def test_mistakes_are_named(new):
         try: mmreplay.integrations.gymnasium
         except ImportError as error: print(error)"""
     assert "pip install 'mmreplay[gymnasium]'" in run(code)
+
+
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "Blackjack-v1"])
+def test_a_minari_export_has_the_recorded_spaces(new, tmp_path, env_id):
+    import minari
+
+    env = Record(gymnasium.make(env_id), new())
+    env.reset(seed=0)
+    env.step(env.action_space.sample())
+    mmreplay.export_dataset(env.replay, tmp_path / "play-v0", "minari")
+    dataset = minari.MinariDataset(tmp_path / "play-v0/data")
+    assert dataset.observation_space == env.observation_space
+    assert dataset.action_space == env.action_space

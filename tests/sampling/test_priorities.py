@@ -6,6 +6,7 @@ from scipy.stats import chisquare
 
 import mmreplay
 from mmreplay import Prioritized, Uniform
+from mmreplay.storage.journal import Journal
 from tests.support import add_episode, disk_use, drawn, run
 
 
@@ -231,3 +232,22 @@ def test_rank_based_is_close_to_a_full_sort_of_a_large_store(holding):
 def test_bad_settings_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Prioritized(**options)
+
+
+def test_a_large_journal_is_rewritten_a_part_at_each_commit(new, path, monkeypatch):
+    monkeypatch.setattr("mmreplay.sampling.priorities.SWEEP_ROWS", 1000)
+    replay, rng = new(capacity=20_000, sampler=mmreplay.Prioritized()), np.random.default_rng(0)
+    replay.extend(*np.zeros((4, 20_000)), False)
+    replay.commit()
+    reader, sizes = new("r"), []
+    for _ in range(120):
+        replay.extend(*np.zeros((4, 7)), False)
+        replay.update_priorities(rng.choice(replay.ids, 200), rng.random(200))
+        replay.commit()
+        reader.refresh()
+        assert np.array_equal(reader.priorities(), replay.priorities())
+        sizes.append(Journal(replay._handle.store, "priorities").size)
+    assert np.array_equal(new("r").priorities(), replay.priorities())
+    assert max(np.diff(sizes)) < 20_000  # a whole rewrite has 80,000
+    assert 2 <= (np.diff(sizes) < 0).sum() <= 10
+    assert max(sizes) < 15 * 20_000

@@ -61,6 +61,31 @@ def play(game: str, steps: int = 20_000) -> Play:
         return Play(**arrays)
 
 
+def fill_streams(recordings: list[Play], streams: int, steps: int) -> Iterator[tuple]:
+    """Arguments for `add_batch`. Each stream loops over a recording from a place of its own.
+
+    As a vector environment does, it copies the stacks into arrays that it uses again.
+    """
+    sizes = np.cumsum([0, *(len(recording.frames) for recording in recordings)])
+    frames = np.concatenate([recording.frames for recording in recordings])
+    stacks = np.lib.stride_tricks.sliding_window_view(frames, (4, 84, 84))[:, 0, 0]
+    starts = np.array([r.starts + size for r, size in zip(recordings, sizes, strict=False)])
+    columns = [np.array([vars(r)[k] for r in recordings]) for k in ("actions", "rewards", "ends")]
+    games, length = np.arange(streams) % len(recordings), starts.shape[1]
+    places = np.arange(streams) * length // streams
+    (obs, next_obs), shown = np.empty((2, streams, 4, 84, 84), np.uint8), np.full(streams, -1)
+    for step in range(steps):
+        rows = games, (places + step) % length
+        at, obs, next_obs = starts[rows], next_obs, obs
+        for stream in np.flatnonzero(at != shown).tolist():
+            obs[stream] = stacks[at[stream]]
+        shown = at + 1
+        for stream, start in enumerate(shown.tolist()):
+            next_obs[stream] = stacks[start]
+        actions, rewards, ends = (column[rows] for column in columns)
+        yield obs, actions, rewards, next_obs, ends
+
+
 def _record(game: str, steps: int) -> Play:
     from ale_py.vector_env import AtariVectorEnv
 

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's DQN on Atari, with its buffer and with ours: python -m tools.bench.training"""
+"""Stable-Baselines3's DQN on Atari, with its buffer and ours: python -m tools.bench.training"""
 
 import argparse
 import itertools

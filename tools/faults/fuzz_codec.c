@@ -12,45 +12,57 @@
 static size_t below(size_t bound) { return (size_t)rand() % bound; }
 
 static void scribble(uint8_t *bytes, size_t size, size_t count) {
-    while (size && count--) bytes[below(size)] = (uint8_t)(below(4) ? below(256) : 255);
+    while (size && count--) {
+        const size_t at = below(size);
+        bytes[at] = (uint8_t)(below(4) ? below(256) : 255);
+    }
 }
 
-static bool decode(const mm_routines *routines, uint8_t *frame, const uint8_t *base, size_t lanes, size_t pitch,
-                   const uint8_t *record, size_t size) {
-    uint8_t *exact = calloc(size + MM_LANE, 1), *masks = malloc(lanes);
-    memcpy(exact, record, size);
-    if (base) memcpy(frame, base, lanes * MM_LANE);
-    bool sound = base ? routines->patch(frame, lanes, exact, size)
-                      : routines->unfold(frame, lanes, pitch, exact, size, masks);
+static uint32_t digest; /* of all that was encoded, so that two machines can be compared */
+
+/* `room` is a frame's worth of zeros, and then the frame. */
+static bool decode(const mm_routines *routines, const mm_layout *layout, uint8_t *room, const uint8_t *base,
+                   const uint8_t *key, const uint8_t *record, size_t size) {
+    const size_t padded = mm_padded(layout->inner);
+    uint8_t *exact = memcpy(calloc(size + MM_LANE, 1), record, size), *frame = room + padded;
+    if (base) memcpy(frame, base, padded);
+    bool sound = base ? routines->patch(layout, frame, key, exact, size) : routines->unfold(layout, frame, exact, size, 0);
     free(exact);
-    free(masks);
     return sound;
 }
 
+static size_t encode(const mm_routines *routines, const mm_layout *layout, const uint8_t *frame, const uint8_t *base,
+                     const uint8_t *key, uint8_t *out, size_t limit) {
+    return base ? routines->diff(layout, frame, base, key, out, limit) : routines->fold(layout, frame, out, limit);
+}
+
 static size_t trial(void) {
-    const size_t size = 1 + below(below(8) ? 600 : 12000), lanes = mm_lanes(size), limit = below(2 * size);
-    const size_t pitch = below(4) ? MM_LANE + below(size) : 0;
-    uint8_t *frame = calloc(mm_padded(size), 1), *other = calloc(mm_padded(size), 1);
+    const size_t size = 1 + below(below(8) ? 600 : 24000), padded = mm_padded(size), limit = below(2 * size);
+    mm_layout layout = {.depth = 1, .outer = 1, .inner = (uint32_t)size, .pixel = 1 + (uint32_t)below(MM_LANE)};
+    if (size > MM_LANE && below(4)) layout.pitch = (uint32_t)(MM_LANE + below(size - MM_LANE + 1));
+    uint8_t *frame = calloc(padded, 1), *other = calloc(padded, 1), *key = calloc(padded, 1);
     uint8_t *records[2] = {malloc(limit + 4 * MM_LANE), malloc(limit + 4 * MM_LANE)};
-    uint8_t *outs[2] = {malloc(lanes * MM_LANE), malloc(lanes * MM_LANE)};
-    scribble(other, size, below(1 + (size >> below(12))));
-    memcpy(frame, other, size);
+    uint8_t *outs[2] = {calloc(padded, 2), calloc(padded, 2)};
+    scribble(key, size, below(1 + (size >> below(12))));
+    scribble(memcpy(other, key, size), size, below(1 + (size >> below(12))));
+    memcpy(frame, below(4) ? other : key, size);
     scribble(frame, size, below(1 + (size >> below(12))));
     const uint8_t *base = below(2) ? other : NULL;
 
-    size_t length = mm_simd->encode(frame, base, lanes, pitch, records[0], limit), decoded = 0;
-    REQUIRE(length == mm_portable.encode(frame, base, lanes, pitch, records[1], limit));
+    size_t length = encode(mm_simd, &layout, frame, base, key, records[0], limit), decoded = 0;
+    REQUIRE(length == encode(&mm_portable, &layout, frame, base, key, records[1], limit));
     REQUIRE(length == MM_TOO_BIG || (length <= limit && !memcmp(records[0], records[1], length)));
+    if (length != MM_TOO_BIG) digest = mm_simd->crc(digest, records[0], length);
     for (; length != MM_TOO_BIG && decoded < 20; decoded++) {
-        bool sound = decode(mm_simd, outs[0], base, lanes, pitch, records[0], length);
-        REQUIRE(sound == decode(&mm_portable, outs[1], base, lanes, pitch, records[0], length));
-        REQUIRE(!sound || !memcmp(outs[0], outs[1], size));
-        REQUIRE(decoded || (sound && !memcmp(outs[0], frame, size)));
+        bool sound = decode(mm_simd, &layout, outs[0], base, key, records[0], length);
+        REQUIRE(sound == decode(&mm_portable, &layout, outs[1], base, key, records[0], length));
+        REQUIRE(!sound || !memcmp(outs[0] + padded, outs[1] + padded, size));
+        REQUIRE(decoded || (sound && !memcmp(outs[0] + padded, frame, size)));
         memcpy(records[0], records[1], length);
         if (!below(5)) length = below(length + 1);
         scribble(records[0], length, 1 + below(3));
     }
-    void *buffers[] = {frame, other, records[0], records[1], outs[0], outs[1]};
+    void *buffers[] = {frame, other, key, records[0], records[1], outs[0], outs[1]};
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) free(buffers[i]);
     return decoded;
 }
@@ -58,6 +70,8 @@ static size_t trial(void) {
 int main(int argc, char **argv) {
     size_t records = 0;
     mm_choose_routines(false);
+    for (int i = 0; i < 3000; i++) records += trial();
+    printf("digest of the first 3000 trials: %08x\n", digest);
     for (time_t end = time(NULL) + (argc > 1 ? atoi(argv[1]) : 600); time(NULL) <= end;) records += trial();
     printf("%zu records decoded by the %s and the portable routines\n", records, mm_simd->name);
     return 0;
