@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from mmreplay.schema import build
 from mmreplay.values import Array, Ids
 
@@ -52,6 +54,18 @@ def mapped(batch: Batch, change: Callable[[Any], Any], kind: type[Batch] = Batch
     """A batch with `change(array)` for each array."""
     parts = tuple(getattr(batch, name) for name in Batch.__slots__)
     return kind(*build(parts, lambda array: None if array is None else change(array)))
+
+
+def joined(parts: list[Any]) -> Any:
+    """Batches, or trees of arrays, one after another."""
+    first = parts[0]
+    if isinstance(first, Batch):
+        return Batch(*(joined([getattr(part, name) for part in parts]) for name in Batch.__slots__))
+    if isinstance(first, dict):
+        return {key: joined([part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(joined(list(group)) for group in zip(*parts, strict=True))
+    return first if first is None or len(parts) == 1 else np.concatenate(parts)
 
 
 class _Outline:

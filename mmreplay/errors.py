@@ -1,5 +1,7 @@
 """Every error that mmreplay raises. Each is an `Error`, and also the builtin that fits it."""
 
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -47,6 +49,10 @@ class MissingExtraError(Error, ImportError):
     """An optional library is not installed."""
 
 
+class WaitError(Error, TimeoutError):
+    """A call has waited too long, for a shard or for the rate limit."""
+
+
 class StorageError(Error, OSError):
     """The file system failed. `errno` says how."""
 
@@ -82,3 +88,11 @@ def needs(requirement: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise MissingExtraError(f"{error}; pip install '{requirement}'") from error
+
+
+def warn(message: str) -> None:
+    """A RuntimeWarning, blamed on the first caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mmreplay."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

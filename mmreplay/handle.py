@@ -5,11 +5,12 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel, state
+from mmreplay import kernel, state, updates
 from mmreplay.errors import (
     ArgumentError,
     CastError,
@@ -20,6 +21,7 @@ from mmreplay.errors import (
 )
 from mmreplay.sampling.samplers import Sampler
 from mmreplay.sampling.selector import Selector
+from mmreplay.storage.rows import Steps
 from mmreplay.storage.snapshot import snapshot
 from mmreplay.storage.staging import require_vacant
 from mmreplay.storage.store import Store
@@ -57,7 +59,7 @@ class Handle:
         self.selector = Selector(store, sampler)
         self.follows_sampler = sampler is None
         self.writer = writer
-        self.quick: kernel.Appender | _Declining = _DECLINING
+        self.quick: Any = _DECLINING
         self._store: Store | None = store
         self._cleanup = cleanup
         self._is_writing = False
@@ -94,6 +96,9 @@ class Handle:
                 self._is_writing = False
                 if not writer.folder.failure:
                     self.quick = writer.appender
+
+    def append(self, steps: Steps, priority: Any) -> None:
+        self.write(partial(updates.append, self.selector, steps, priority))
 
     def _require_idle(self) -> None:
         if self._is_writing:

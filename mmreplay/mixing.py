@@ -1,28 +1,52 @@
 """Drawing one batch from several stores, such as an offline dataset and the online replay."""
 
-import dataclasses
+import copy
+import os
+import time
 from collections.abc import Callable, Iterable
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from mmreplay import state
-from mmreplay.batch import Batch
-from mmreplay.errors import ArgumentError, CastError, EmptyError
-from mmreplay.replay import Replay
+from mmreplay import kernel, pooling, state
+from mmreplay.batch import Batch, joined
+from mmreplay.errors import ArgumentError, CastError, EmptyError, NotFoundError
+from mmreplay.replay import Replay, open_reader
 from mmreplay.sampling import priorities as priority_values
-from mmreplay.sampling.samplers import Prioritized
+from mmreplay.sampling import samplers
+from mmreplay.sampling.requests import Request
+from mmreplay.sampling.samplers import Prioritized, Sampler, Uniform
 from mmreplay.schema import leaves
-from mmreplay.values import Array, as_array, as_ids, real_number, whole_number
+from mmreplay.storage.claim import has_store
+from mmreplay.storage.folder import explained
+from mmreplay.values import Array, absolute_path, as_array, as_ids, real_number, whole_number
+from mmreplay.verbs import Sampling
 
 
-def mix(replays: Iterable[Replay], shares: Any = None) -> "Mix":
-    """Samples several stores as one: in fixed `shares` of each batch, or by their sizes."""
+def mix(
+    replays: Iterable[Replay] | str | os.PathLike[str],
+    shares: Any = None,
+    *,
+    sampler: Sampler | None = None,
+    seed: Any = None,
+    refresh_every: float | None = 0.1,
+) -> "Mix":
+    """Samples several stores together: in fixed `shares` of each batch, or by their sizes.
+
+    Given a folder, it samples the stores in it exactly as one, with `sampler` and `seed`. A draw
+    first looks for new stores and commits if `refresh_every` seconds have passed.
+    """
+    if isinstance(replays, str | os.PathLike):
+        if shares is not None:
+            raise ArgumentError("shares: the stores of a folder come and go; pass a list of them")
+        return _FolderMix(absolute_path(replays), sampler or Uniform(), seed, refresh_every)
+    if sampler is not None or seed is not None:
+        raise ArgumentError("sampler and seed are for a folder; open stores have their own")
     return Mix(replays, shares)
 
 
-class Mix:
+class Mix(Sampling):
     """A batch's rows are grouped by store, and `Batch.source` is each one's index in `replays`.
 
     It has no state of its own: each store draws with its own sampler and generator, and the first
@@ -44,23 +68,6 @@ class Mix:
     def refresh(self) -> bool:
         """Moves each reader to its newest commit, and says whether any moved."""
         return any([replay.refresh() for replay in self.replays])
-
-    def sample(
-        self, batch_size: int, *, beta: float = 0.4, rng: Any = None, **options: Any
-    ) -> Batch:
-        """As `Replay.sample`."""
-        return self._draw(batch_size, beta, rng, lambda r, n, **own: r.sample(n, **own, **options))
-
-    def sample_sequences(
-        self, batch_size: int, length: int, *, beta: float = 0.4, rng: Any = None, **options: Any
-    ) -> Batch:
-        """As `Replay.sample_sequences`."""
-        return self._draw(
-            batch_size,
-            beta,
-            rng,
-            lambda r, n, **own: r.sample_sequences(n, length, **own, **options),
-        )
 
     def update_priorities(self, ids: Any, priorities: Any, source: Any = None) -> None:
         """Sends each priority to its row's store. Rows of uniform stores are skipped.
@@ -87,8 +94,8 @@ class Mix:
         for replay, rows in routes:
             replay.update_priorities(ids[rows], values[rows])
 
-    def _draw(self, batch_size: Any, beta: Any, rng: Any, draw: Callable[..., Batch]) -> Batch:
-        count, beta = whole_number(batch_size, "batch_size", 1, 2**31), real_number(beta, "beta", 0)
+    def _draw(self, request: Request, rng: Any) -> Batch:
+        count = whole_number(request.count, "batch_size", 1)
         rng = None if rng is None else state.as_generator(rng)
         sizes = np.array([len(replay) for replay in self.replays])
         self._check_schemas()
@@ -98,12 +105,16 @@ class Mix:
         for replay, share, size in zip(self.replays, shares, sizes, strict=True):
             if share and not size:
                 raise EmptyError(f"cannot sample: {replay.path} is empty, and has a share")
+
+        def draw(replay: Replay, rows: int) -> Batch:
+            own = copy.copy(request)
+            own.count = rows
+            return replay._draw(own, rng)
+
         generators = [replay._handle.rng for replay in self.replays] if rng is None else [rng]
         before = [generator.bit_generator.state for generator in generators]
         try:
-            parts, shares = self._parts(
-                count, shares, generators[0], partial(draw, beta=beta, rng=rng)
-            )
+            parts, shares = self._parts(count, shares, generators[0], draw)
         except Exception:
             for generator, saved in zip(generators, before, strict=True):
                 generator.bit_generator.state = saved
@@ -111,13 +122,10 @@ class Mix:
         for part in parts:
             if part.probabilities is None:
                 part.probabilities = 1 / sizes[part.source]
-            if part.extras is not None:
-                part.extras = {k: part.extras[k] for k in self._shared_extras if k in part.extras}
+            self._drop_unshared(part)
             part.weights = None
-        batch = Batch(
-            *(_join([getattr(p, f.name) for p in parts]) for f in dataclasses.fields(Batch))
-        )
-        self._weigh(batch, sizes, shares, beta)
+        batch: Batch = joined(parts)
+        self._weigh(batch, sizes, shares, request.beta)
         return batch
 
     def _parts(
@@ -161,6 +169,10 @@ class Mix:
         batch.weights = ((least / relative) ** beta).astype(np.float32)
         batch.probabilities *= shares[batch.source]
 
+    def _drop_unshared(self, part: Batch) -> None:
+        if part.extras is not None:
+            part.extras = {k: part.extras[k] for k in self._shared_extras if k in part.extras}
+
     def _check_schemas(self) -> None:
         """Extras that some store lacks are left out; all else must agree."""
         columns = [replay._handle.store.columns for replay in self.replays]
@@ -183,6 +195,67 @@ class Mix:
         self._checked, self._shared_extras = list(columns), shared
 
 
+class _FolderMix(Mix):
+    """Holds a reader of each store. A store keeps its place in `replays`, and so its `source`."""
+
+    def __init__(self, path: str, sampler: Sampler, seed: Any, interval: float | None) -> None:
+        self.replays, self._checked, self._shared_extras = (), [], []
+        self._path, self._rng, self._lock = path, state.new_generator(seed), kernel.Mutex()
+        self._sampler = pooling.require_poolable(samplers.checked(sampler))
+        self._interval = np.inf if interval is None else real_number(interval, "refresh_every", 0)
+        self._names: set[str] = set()
+        if has_store(path) or os.path.isfile(path):
+            raise ArgumentError(f"replays: expected a folder of stores, and {path} is not one")
+        self.refresh()
+
+    def __len__(self) -> int:
+        self._refresh_if_due()
+        return super().__len__()
+
+    def refresh(self) -> bool:
+        """Finds new stores and commits, and says whether there were any."""
+        with self._lock, explained(f"list {self._path}"):
+            self._share_highest()
+            self._due, moved = time.monotonic() + self._interval, False
+            for replay in self.replays:
+                with suppress(NotFoundError):  # a store that was removed stays as it was last seen
+                    moved |= replay.refresh()
+            names = set(os.listdir(self._path)) if os.path.exists(self._path) else set()
+            for name in sorted(names - self._names):
+                if not name.startswith(".") and has_store(path := os.path.join(self._path, name)):
+                    self.replays += (open_reader(path, 4, None, self._sampler),)
+                    self._names.add(name)
+                    moved = True
+            return moved
+
+    def _refresh_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.refresh()
+
+    def _share_highest(self) -> None:
+        """New rows of any store get the highest priority that any has seen."""
+        if isinstance(self._sampler, Prioritized) and self.replays:
+            handles = [replay._handle for replay in self.replays]
+            highest = max(handle.selector.priorities.highest for handle in handles)
+            for handle in handles:
+                with handle.lock:
+                    handle.selector.priorities.raise_highest(handle.store, highest)
+
+    def _draw(self, request: Request, rng: Any) -> Batch:
+        def ask(orders: list[pooling.Order]) -> list[pooling.Answer]:
+            answers = [pooling.propose(self.replays[o.store], request, o) for o in orders]
+            for batch in filter(None, (batch for _, batch in answers)):
+                self._drop_unshared(batch)
+            return answers
+
+        with self._lock:
+            self._refresh_if_due()
+            self._check_schemas()
+            gauges = [pooling.gauge(replay, request) for replay in self.replays]
+            rng = self._rng if rng is None else state.as_generator(rng)
+            return pooling.draw(gauges, ask, request, self._sampler, rng)
+
+
 def _outline(schema: Any) -> dict[str, str]:
     return {leaf.name: f"{leaf.dtype} {leaf.shape}" for leaf in leaves(schema)}
 
@@ -196,11 +269,3 @@ def _checked_shares(shares: Any, count: int) -> Array:
         raise ArgumentError("shares: expected one above zero")
     normalized: Array = array / array.sum()
     return normalized
-
-
-def _join(parts: list[Any]) -> Any:
-    if isinstance(parts[0], dict):
-        return {key: _join([part[key] for part in parts]) for key in parts[0]}
-    if isinstance(parts[0], tuple):
-        return tuple(_join(list(group)) for group in zip(*parts, strict=True))
-    return parts[0] if parts[0] is None or len(parts) == 1 else np.concatenate(parts)

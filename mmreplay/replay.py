@@ -1,11 +1,9 @@
 """The Replay that users hold."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Self, Unpack
-
-import numpy as np
 
 from mmreplay import kernel, state, updates
 from mmreplay.batch import Batch
@@ -15,10 +13,10 @@ from mmreplay.sampling import columns, episodes, samplers, views
 from mmreplay.sampling import priorities as priority_values
 from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.epochs import Pass, checked_share
-from mmreplay.sampling.hindsight import Hindsight, Relabelling
-from mmreplay.sampling.options import MAX_LENGTH, View, ViewOptions, view_of
+from mmreplay.sampling.hindsight import Relabelling
+from mmreplay.sampling.options import ViewOptions, view_of
+from mmreplay.sampling.requests import Request, checked_window
 from mmreplay.sampling.samplers import Sampler
-from mmreplay.storage.rows import Steps, count_steps, distinct_streams
 from mmreplay.storage.store import Store
 from mmreplay.values import (
     MAX_ID,
@@ -27,104 +25,26 @@ from mmreplay.values import (
     absolute_path,
     as_ids,
     broadcast_ids,
-    real_number,
     true_or_false,
     whole_number,
 )
+from mmreplay.verbs import Adding, Sampling
 
 
-class Replay:
+class Replay(Adding, Sampling):
     """A store of transitions. `mmreplay.open` makes one; any number of threads may use it."""
+
+    _handle: Handle
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
-        *,
-        stream: int = 0,
-        extras: Mapping[str, Any] | None = None,
-        priority: float | None = None,
-        first: bool | None = None,
-    ) -> None:
-        """Stores one transition of one stream. `next_obs=None` means that it is unknown.
-
-        A step that does not continue its stream's run starts an episode. `first=True` starts one
-        regardless, and `first=False` says that a new run, if this is one, begins mid-episode.
-        """
-        handle = self._handle
-        with handle.lock:
-            if priority is not None or not handle.quick.add(
-                obs, action, reward, next_obs, terminated, truncated, stream, extras, first
-            ):
-                fields = obs, action, reward, next_obs, terminated, truncated, extras
-                steps = Steps(None, *fields, np.array([_stream(stream)]), first)
-                handle.write(partial(updates.append, handle.selector, steps, priority))
-
-    def add_batch(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
-        *,
-        streams: Any = None,
-        mask: Any = None,
-        extras: Mapping[str, Any] | None = None,
-        priority: Any = None,
-        first: Any = None,
-        has_next_obs: Any = None,
-    ) -> None:
-        """Stores one step of a vector environment: row i goes to stream i, or to `streams[i]`.
-
-        Rows where `mask` is false are skipped. Where `has_next_obs` is false, next_obs is unknown.
-        """
-        handle, step = self._handle, (obs, action, reward, next_obs, terminated, truncated)
-        is_ordinary = priority is None and first is None and has_next_obs is None
-        with handle.lock:
-            if not (is_ordinary and handle.quick.add_batch(*step, streams, mask, extras)):
-                count = count_steps(reward)
-                streams = distinct_streams(streams, count)
-                steps = Steps(count, *step, extras, streams, first, mask, has_next_obs)
-                handle.write(partial(updates.append, handle.selector, steps, priority))
-
-    def extend(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
-        *,
-        stream: int = 0,
-        extras: Mapping[str, Any] | None = None,
-        priority: Any = None,
-        first: Any = None,
-        has_next_obs: Any = None,
-    ) -> None:
-        """Stores consecutive transitions of one stream. A lone `first` speaks of the first row."""
-        count = count_steps(reward)
-        if first is not None and not np.iterable(first):
-            first = [first, *[None] * (count - 1)][:count]
-        fields = obs, action, reward, next_obs, terminated, truncated, extras
-        steps = Steps(count, *fields, np.full(count, _stream(stream)), first, None, has_next_obs)
-        self._handle.write(partial(updates.append, self._handle.selector, steps, priority))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """The last duplicate wins; evicted ids and -1 are skipped. A reader's stay its own."""
         handle, ids = self._handle, as_ids(ids)
         with handle.lock:
             store, selector = handle.store, handle.selector
-            selector.prioritized("update_priorities")
+            samplers.prioritized(selector.sampler, "update_priorities")
             values = priority_values.checked(priorities, ids.shape, "priorities")
             store.log.require_known(ids)
             if handle.writer is None:
@@ -170,83 +90,22 @@ class Replay:
         self, ids: Any, length: int, *, cross_runs: bool = False, **view: Unpack[ViewOptions]
     ) -> Batch:
         """The windows of `length` steps that begin at these ids, padded where they end early."""
-        length, cross_runs = _length(length), true_or_false(cross_runs, "cross_runs")
+        length, cross_runs = checked_window(length, cross_runs)
         with self._handle.lock:
             store = self._handle.store
             return views.sequences(
                 store, _held(store, ids), view_of(view), length=length, cross_runs=cross_runs
             )
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        replace: bool = True,
-        beta: float = 0.4,
-        rng: Any = None,
-        full_windows: bool = False,
-        hindsight: Hindsight | None = None,
-        **view: Unpack[ViewOptions],
-    ) -> Batch:
-        """Random transitions, from the store's own generator or from `rng`.
-
-        With `full_windows`, only those whose window has all `n_step` steps, or terminates.
-        """
-        checked = view_of(view)
-        rule = checked.transition_rule(full_windows)
-        return self._draw(
-            views.transitions, checked, rule, batch_size, replace, beta, rng, hindsight
-        )
-
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        pad: bool = False,
-        cross_runs: bool = False,
-        stride: int = 1,
-        episode_starts: bool = False,
-        replace: bool = True,
-        beta: float = 0.4,
-        rng: Any = None,
-        hindsight: Hindsight | None = None,
-        **view: Unpack[ViewOptions],
-    ) -> Batch:
-        """Random windows of consecutive steps, shaped (batch_size, length, ...).
-
-        They begin at every `stride`-th step of a run, or with `episode_starts` only where an
-        episode does. Without `pad`, only full ones are drawn. A window has its first id's priority.
-        """
-        length, cross_runs = _length(length), true_or_false(cross_runs, "cross_runs")
-        checked = view_of(view)
-        rule = checked.sequence_rule(length, pad, cross_runs, stride, episode_starts)
-        read = partial(views.sequences, length=length, cross_runs=cross_runs)
-        return self._draw(read, checked, rule, batch_size, replace, beta, rng, hindsight)
-
-    def _draw(
-        self,
-        read: Callable[[Store, Ids, View, Relabelling | None], Batch],
-        view: View,
-        rule: kernel.Rule,
-        batch_size: Any,
-        replace: Any,
-        beta: Any,
-        rng: Any,
-        hindsight: Any,
-    ) -> Batch:
-        handle, count = self._handle, whole_number(batch_size, "batch_size", 0, 2**31)
-        replace, beta = (
-            replace is True or true_or_false(replace, "replace"),
-            real_number(beta, "beta", 0.0),
-        )
+    def _draw(self, request: Request, rng: Any) -> Batch:
+        handle, hindsight = self._handle, request.hindsight
         with handle.lock:
             store, rng = handle.store, handle.rng if rng is None else state.as_generator(rng)
             before = rng.bit_generator.state
             try:
-                ids, odds = handle.selector.draw(store, rule, count, replace, beta, rng)
+                ids, odds = handle.selector.draw(store, request, rng)
                 relabelling = None if hindsight is None else Relabelling(store, hindsight, ids, rng)
-                batch = read(store, ids, view, relabelling)
+                batch = request.read(store, ids, relabelling)
             except Exception:
                 rng.bit_generator.state = before  # a call that fails changes nothing
                 raise
@@ -419,14 +278,6 @@ class Replay:
 
 def open_reader(path: str, threads: int, seed: Any, sampler: Sampler | None) -> Replay:
     return Replay(Handle(Store.of(path, threads), None, state.new_generator(seed), sampler))
-
-
-def _stream(stream: Any) -> int:
-    return whole_number(stream, "stream", 0, kernel.MAX_STREAMS - 1)
-
-
-def _length(length: Any) -> int:
-    return whole_number(length, "length", 1, MAX_LENGTH)
 
 
 def _held(store: Store, ids: Any) -> Ids:

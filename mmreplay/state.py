@@ -2,6 +2,7 @@
 
 import binascii
 import json
+from collections.abc import ItemsView
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,11 @@ def notes_to_json(node: Any) -> Any:
         return {"base64": data, "dtype": node.dtype.str, "shape": list(node.shape)}
     if isinstance(node, dict):
         return {key: notes_to_json(part) for key, part in node.items()}
-    return [notes_to_json(part) for part in node] if isinstance(node, list | tuple) else node
+    return (
+        [notes_to_json(part) for part in node]
+        if isinstance(node, list | tuple | ItemsView)
+        else node
+    )
 
 
 def notes_from_json(node: Any, path: str) -> dict[str, Any]:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.sampling import priorities
+from mmreplay.sampling import priorities, samplers
 from mmreplay.sampling.selector import Selector
 from mmreplay.schema import Leaf, leaves, match
+from mmreplay.storage.columns import Columns
 from mmreplay.storage.overlay import overlay_of
-from mmreplay.storage.rows import Steps
+from mmreplay.storage.rows import Rows, Steps, lay_out
 from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
 from mmreplay.values import Array, Ids, as_array
@@ -22,11 +23,8 @@ def append(selector: Selector, steps: Steps, priority: Any, writer: Writer) -> N
     if priority is None:
         writer.append(rows, columns)
         return
-    selector.prioritized("priority")
-    given = as_array(priority, "priority")
-    if steps.mask is not None and given.shape == rows.flags.shape:
-        given = given[rows.chosen]
-    values = priorities.checked(given, rows.chosen.shape, "priority")
+    samplers.prioritized(selector.sampler, "priority")
+    values = priorities_of(priority, steps, rows)
     selector.priorities.tree(store)  # loading can fail
     first = store.log.stop
     try:
@@ -34,6 +32,27 @@ def append(selector: Selector, steps: Steps, priority: Any, writer: Writer) -> N
     finally:  # Ctrl-C may leave some of the rows
         ids = np.arange(first, store.log.stop)
         selector.priorities.update(store, ids, values[: len(ids)], own=False)
+
+
+def priorities_of(priority: Any, steps: Steps, rows: Rows) -> Array:
+    """One for each chosen row."""
+    given = as_array(priority, "priority")
+    if steps.mask is not None and given.shape == rows.flags.shape:
+        given = given[rows.chosen]
+    return priorities.checked(given, rows.chosen.shape, "priority")
+
+
+def append_marked(
+    selector: Selector, steps: Steps, first: Array, given: Array, columns: Columns, writer: Writer
+) -> None:
+    """Appends rows of another store, with `Rows.first` and priorities that are NaN where absent."""
+    writer.adopt(columns)
+    rows, start = lay_out(steps, writer.store.columns), writer.store.log.stop
+    rows.first[:] = first
+    writer.append(rows, writer.store.columns)
+    if len(places := np.flatnonzero(~np.isnan(given))):
+        values = given[places].astype(np.float32)
+        selector.priorities.update(writer.store, start + places, values, own=False)
 
 
 def write_back(ids: Ids, values: Any, writer: Writer) -> None:

@@ -86,3 +86,48 @@ def test_by_size_a_store_that_has_no_window_yet_is_left_out(stores):
     assert not any(mix.sample_sequences(16, 20).source.any() for _ in range(20))
     with pytest.raises(mmreplay.EmptyError, match="store: cannot draw"):
         mmreplay.mix(stores, [1, 1]).sample_sequences(16, 20)
+
+
+def test_a_folder_finds_new_stores_and_commits(new, tmp_path):
+    folder = tmp_path / "actors"
+    pool = mmreplay.mix(folder, sampler=mmreplay.Prioritized(1, 0), seed=0, refresh_every=0)
+    with pytest.raises(mmreplay.EmptyError):
+        pool.sample(1)
+    late = new(at=folder / "b")
+    add_episode(late, range(3))
+    assert len(pool) == 0
+    late.commit()
+    batch = pool.sample(50)
+    pool.update_priorities(batch, np.where(batch.ids == 0, 5.0, 1.0))
+
+    early = new(at=folder / "a")
+    (folder / "logs").mkdir()
+    pool.refresh()
+    add_episode(early, [10, 11])
+    early.commit()
+    batch = pool.sample(200, beta=1)
+    rows = zip(batch.source, batch.obs, batch.probabilities * 11, batch.weights, strict=True)
+    assert {(s, o, round(p), round(5 * w)) for s, o, p, w in rows} == {
+        (0, 0, 5, 1),
+        (0, 1, 1, 5),
+        (1, 10, 5, 1),
+    }
+
+
+def test_a_folder_is_drawn_as_one_store_whatever_its_stores_cannot_give(new, tmp_path):
+    for name, episodes in {
+        "long": [range(31)],
+        "short": [range(100, 104)] + [range(3)] * 40,
+    }.items():
+        with new(at=tmp_path / name) as replay:
+            for observations in episodes:
+                add_episode(replay, observations, "T")
+    pool = mmreplay.mix(tmp_path, seed=0)
+    starts = np.concatenate([pool.sample_sequences(40, 3).obs[:, 0] for _ in range(200)])
+    values, counts = np.unique(starts, return_counts=True)
+    assert values.tolist() == [*range(28), 100]
+    assert chisquare(counts).pvalue > 1e-3
+    assert sorted(pool.sample_sequences(29, 3, replace=False).obs[:, 0]) == values.tolist()
+    for options in ({"length": 3, "replace": False}, {"length": 31}):
+        with pytest.raises(mmreplay.EmptyError):
+            pool.sample_sequences(30, **options)

@@ -11,6 +11,7 @@ from mmreplay import kernel, updates
 from mmreplay.batch import Batch
 from mmreplay.classic._adapter import Adapter, Path, shape_of
 from mmreplay.errors import ArgumentError, OutOfRangeError
+from mmreplay.sampling import samplers
 from mmreplay.sampling.samplers import Prioritized
 from mmreplay.schema import Field
 from mmreplay.storage.rows import Steps
@@ -145,7 +146,7 @@ class PriorityExperienceReplay(_Windowed):
 
     @property
     def _sampler(self) -> Prioritized:
-        return self._handle.selector.prioritized("PriorityExperienceReplay")
+        return samplers.prioritized(self.replay.sampler, "PriorityExperienceReplay")
 
     @property
     def e(self) -> float:

@@ -55,7 +55,7 @@ def export_dataset(
             )
     summary = Summary(one_of(format, "format", FORMATS))
     version = whole_number(zarr_format, "zarr_format", 2, 3)
-    with _one_commit(replay) as reader:
+    with _one_commit(replay, dest) as reader:
         _require_replaceable(dest, reader.path, force)
         runs = [run for run in _runs(reader, ids, episodes, min_return) if next(keep)]
         if not runs:
@@ -80,8 +80,12 @@ def export_dataset(
 
 
 @contextmanager
-def _one_commit(replay: Any) -> Iterator[Replay]:
+def _one_commit(replay: Any, dest: str) -> Iterator[Replay]:
     """A reader that nothing moves on. Its maps outlive whatever a writer evicts meanwhile."""
+    if hasattr(replay, "_as_one_store"):  # a ShardedReplay
+        with replay._as_one_store(dest) as whole, _one_commit(whole, dest) as reader:
+            yield reader
+        return
     if not isinstance(replay, Replay):
         reader = opening.open(absolute_path(replay, "replay"), "r")
     elif replay._handle.writer is None:

@@ -54,6 +54,8 @@ def introduce(replay: Replay, env_id: str | None, observations: Any, actions: An
 
 def declare(replay: Replay, **fields: tuple[Any, Any]) -> None:
     """Gives a store that has no schema yet the dtypes of each (space, first value)."""
+    if not isinstance(replay, Replay):  # the first transition settles that of a ShardedReplay
+        return
     with replay._handle.lock:
         header = replay._handle.store.header
         if header.columns.schema is None:

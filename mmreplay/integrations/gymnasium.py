@@ -186,7 +186,7 @@ class RecordVector(gymnasium.vector.VectorWrapper):
 
         next_obs = _with_finals(shown, restarted, info) if restarted.any() else shown
         if real.any():
-            if not self.replay.added:
+            if first.all():
                 spaces = self.single_observation_space, self.single_action_space
                 _spaces.declare(self.replay, obs=(spaces[0], obs), action=(spaces[1], actions))
             self.replay.add_batch(

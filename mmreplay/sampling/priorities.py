@@ -86,6 +86,12 @@ class Priorities:
             self._starts[1].set(ids, priorities, False)
         self._is_own |= own
 
+    def raise_highest(self, store: Store, highest: float) -> None:
+        """For a reader: the rows that it finds from now on get this, unless they have their own."""
+        self.tree(store)
+        self._is_own |= highest > self.highest
+        self.highest = max(self.highest, highest)
+
     def unload(self) -> None:
         self._tree = self._starts = None
 

@@ -49,6 +49,14 @@ def checked(sampler: Any) -> Sampler:
     return sampler
 
 
+def prioritized(sampler: Sampler, needed_by: str) -> Prioritized:
+    if not isinstance(sampler, Prioritized):
+        raise ArgumentError(
+            f"{needed_by}: this store draws uniformly; open it with sampler=mmreplay.Prioritized()"
+        )
+    return sampler
+
+
 def to_json(sampler: Sampler) -> dict[str, Any] | None:
     return asdict(sampler) or None
 

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from mmreplay import kernel
-from mmreplay.errors import ArgumentError
 from mmreplay.sampling import draws, samplers
 from mmreplay.sampling.masses import Masses, masses_of
 from mmreplay.sampling.priorities import Priorities
+from mmreplay.sampling.requests import Request
 from mmreplay.sampling.samplers import Prioritized, Sampler
 from mmreplay.storage.store import Store
 from mmreplay.values import Array, Ids
@@ -27,16 +27,13 @@ class Selector:
             "highest_priority": self.priorities.highest,
         }
 
-    def prioritized(self, needed_by: str) -> Prioritized:
-        if not isinstance(self.sampler, Prioritized):
-            raise ArgumentError(
-                f"{needed_by}: this store draws uniformly; open it with "
-                "sampler=mmreplay.Prioritized()"
-            )
-        return self.sampler
-
-    def masses(self, store: Store, needed_by: str = "sampler") -> Masses:
-        return masses_of(self.priorities.tree(store), self.prioritized(needed_by))
+    def masses(
+        self, store: Store, needed_by: str = "sampler", rule: kernel.Rule | None = None
+    ) -> Masses:
+        sampler, priorities = samplers.prioritized(self.sampler, needed_by), self.priorities
+        starts = rule and rule.starts
+        tree = priorities.tree_of_starts(store, starts) if starts else priorities.tree(store)
+        return masses_of(tree, sampler)
 
     def least_relative_probability(self, store: Store) -> float:
         """The least probability above zero, as a multiple of the uniform one."""
@@ -47,25 +44,18 @@ class Selector:
         return masses.least() / masses.total() * held if masses.total() else 1.0
 
     def draw(
-        self,
-        store: Store,
-        rule: kernel.Rule,
-        count: int,
-        replace: bool,
-        beta: float,
-        rng: "Generator",
+        self, store: Store, request: Request, rng: "Generator"
     ) -> tuple[Ids, tuple[Array, Array] | None]:
         """The ids; and if prioritized, their probabilities and weights."""
         sampler, log = self.sampler, store.log
+        rule, count, replace = request.rule, request.count, request.replace
         if not isinstance(sampler, Prioritized):
             return (draws.draw if replace else draws.draw_distinct)(log, rule, count, rng), None
-        starts, priorities = rule.starts, self.priorities
-        tree = priorities.tree_of_starts(store, starts) if starts else priorities.tree(store)
-        masses = masses_of(tree, sampler)
+        masses = self.masses(store, rule=rule)
         if replace:
             ids = draws.draw(log, rule, count, rng, masses, sampler.stratified)
         else:
             ids = draws.draw_distinct(log, rule, count, rng, masses)
         total = masses.total()
         least = masses.least() if sampler.normalize == "buffer" and count else total
-        return ids, kernel.odds(masses.masses(ids), total, least, beta)
+        return ids, kernel.odds(masses.masses(ids), total, least, request.beta)

@@ -32,7 +32,7 @@ class Writer:
     """Owns the lock and the folder of `store`, whose header already has the wanted settings."""
 
     def __init__(
-        self, store: Store, folder: Folder, lock: Lock, commit_every: float | None
+        self, store: Store, folder: Folder, lock: Lock | None, commit_every: float | None
     ) -> None:
         self.store = store
         self.folder = folder
@@ -98,22 +98,26 @@ class Writer:
             columns = Columns(schema, screens)
         return lay_out(steps, columns), columns
 
-    def append(self, rows: Rows, columns: Columns) -> None:
-        """Stores all of the chosen rows, or raises before it has stored any."""
-        if not len(rows.chosen):
-            return
+    def adopt(self, columns: Columns) -> None:
+        """Sets the schema, unless the store has one."""
         if self.store.columns.schema is None or self._framer is None:
             log = columns.new_log(self.store.threads)
             log.set_segments((), self.store.log.stop, self.store.log.stop)
             self.store.log, self.store.header.columns = log, columns
             self._start_appending()
+
+    def append(self, rows: Rows, columns: Columns) -> None:
+        """Stores all of the chosen rows, or raises before it has stored any."""
+        if not len(rows.chosen):
+            return
+        self.adopt(columns)
         position, can_write = 0, True
         while position < len(rows.chosen):
             if self.appender.due:
                 self._prepare(rows, position)
                 try:
                     if can_write:
-                        self._flush_if_due()
+                        self.flush_if_due()
                 except StorageError:
                     if not position or self.folder.failure:
                         raise
@@ -167,7 +171,7 @@ class Writer:
         limit = segment.first + goal_rows if segment.rows < goal_rows else MAX_ID
         appender.until_id = min(limit, self._framer.next_probe)
 
-    def _flush_if_due(self) -> None:
+    def flush_if_due(self) -> None:
         pending_rows = self.store.log.stop - self._flushed_at
         if policy.should_flush(self.appender.pending_size, pending_rows, self.store.log.n_streams):
             self.flush()
@@ -277,4 +281,5 @@ class Writer:
     def close(self) -> None:
         self.folder.close()
         with suppress(OSError):
-            self._lock.release()
+            if self._lock:
+                self._lock.release()

@@ -18,6 +18,8 @@ def late_atari(game: str, tries: int = 20_000) -> np.ndarray:
     frames, states, retreat, longest = [env.reset(seed=0)[0]], [ale.cloneState()], 0.0, []
     for action in rng.integers(env.action_space.n, size=tries):
         lives = ale.lives()
+        if game == "Breakout" and (ball := int(ale.getRAM()[99])) and action:
+            action = 2 if ball > int(ale.getRAM()[72]) + 8 else 3  # the paddle follows the ball
         frame, _, terminated, *_ = env.step(action)
         frames.append(frame)
         states.append(ale.cloneState())
@@ -27,6 +29,7 @@ def late_atari(game: str, tries: int = 20_000) -> np.ndarray:
             kept = max(1, len(frames) - int(retreat))
             del frames[kept:], states[kept:]
             ale.restoreState(states[-1])
+    longest = max(longest, frames, key=len)
     return np.array(longest[len(longest) // 2 :])
 
 

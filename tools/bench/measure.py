@@ -85,5 +85,5 @@ def print_table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
     print("| " + " | ".join(head) + " |\n|" + "---|" * len(head))
     for row in rows:
-        print("| " + " | ".join(map(cell, row)) + " |")
+        print("| " + " | ".join(map(cell, row)) + " |" * (1 + len(head) - len(row)))
     print(flush=True)

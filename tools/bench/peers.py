@@ -23,8 +23,14 @@ logging.getLogger("torchrl").setLevel(logging.WARNING)
 class Buffer:
     """Built from a capacity, an example observation and action, and an empty folder."""
 
+    streams = 1
+
     def add(self, obs: Array, action: Any, reward: float, next_obs: Array, done: bool) -> None:
         raise NotImplementedError
+
+    def add_batch(self, obs: Array, action: Any, reward: Any, next_obs: Array, done: Any) -> None:
+        """One step of `streams` environments, for a library that was built with so many."""
+        self.add(obs, action, reward, next_obs, done)
 
     def sample(self, count: int) -> Any:
         raise NotImplementedError
@@ -43,6 +49,7 @@ class Ours(Buffer):
     ) -> None:
         self.replay = replay = mmreplay.open(folder, capacity=capacity, seed=0, **options)
         self.add, self.sample, self.finish = replay.add, replay.sample, replay.commit
+        self.add_batch = replay.add_batch
 
     def size(self) -> int:
         return folder_bytes(Path(self.replay.path))
@@ -63,10 +70,11 @@ class StableBaselines(Buffer):
                 capacity,
                 *spaces(obs, action),
                 device="cpu",
+                n_envs=self.streams,
                 optimize_memory_usage=self.lean,
                 handle_timeout_termination=not self.lean,
             )
-        self.sample, self.infos = self.buffer.sample, [{}]
+        self.sample, self.infos = self.buffer.sample, [{}] * self.streams
 
     def add(self, obs: Array, action: Any, reward: float, next_obs: Array, done: bool) -> None:
         self.buffer.add(obs, next_obs, np.asarray(action), reward, done, self.infos)
@@ -115,6 +123,11 @@ class TorchRL(Buffer):
         after = {"observation": torch.from_numpy(next_obs), "reward": reward, "done": [done]}
         step = {"observation": torch.from_numpy(obs), "action": action, "next": after}
         self.buffer.add(TensorDict(step, []))
+
+    def add_batch(self, obs: Array, action: Any, reward: Any, next_obs: Array, done: Any) -> None:
+        after = {"observation": next_obs, "reward": reward, "done": done[:, None]}
+        step = {"observation": obs, "action": action, "next": after}
+        self.buffer.extend(TensorDict(step, [len(obs)]))
 
     def size(self) -> int:
         return folder_bytes(self.folder)

@@ -6,17 +6,35 @@ from functools import partial
 from statistics import geometric_mean
 
 from tools.bench import peers
-from tools.bench.atari_play import FRAME_BYTES, GAMES, Play, play
+from tools.bench.atari_play import GAMES, Play, fill_streams, play
 from tools.bench.measure import print_machine, print_table, race, scratch, seconds
 
-CONTENDERS = {"mmreplay": peers.Ours, **peers.LIBRARIES, **peers.RINGS}
-MEASURES = ["bytes per transition", "add, µs", "sample(32), µs", "sample(512), µs"]
+ONE = "mmreplay, one thread"
+CONTENDERS = {
+    "mmreplay": peers.Ours,
+    ONE: partial(peers.Ours, threads=1),
+    **peers.LIBRARIES,
+    **peers.RINGS,
+}
+MEASURES = ["bytes per transition", "add, µs", "sample(32), µs", "sample(512), µs", "add_batch, µs"]
 
 
 def fill(buffer: peers.Buffer, recording: Play) -> None:
     for step in recording.steps():
         buffer.add(*step)
     buffer.finish()
+
+
+def add_batches(kind: type, recording: Play, streams: int = 16, capacity: int = 8000) -> float:
+    """Microseconds for each transition, on a second pass."""
+    with scratch() as folder:
+        wide = type("Wide", (kind,), {"streams": streams})
+        buffer = wide(capacity, *next(recording.steps())[:2], folder)
+        steps = fill_streams([recording], streams, 2 * capacity // streams)
+        times = [seconds(partial(buffer.add_batch, *step)) for step in steps]
+        total = sum(times[len(times) // 2 :]) + seconds(buffer.finish) / 2
+        del buffer
+    return total / capacity * 1e6
 
 
 def measure(recording: Play) -> dict[str, list[float]]:
@@ -33,7 +51,10 @@ def measure(recording: Play) -> dict[str, list[float]]:
             calls = {name: partial(buffer.sample, count) for name, buffer in buffers.items()}
             for name, time in race(calls, repeats).items():
                 results[name].append(time * 1e6)
-        buffers["mmreplay"].replay.close()
+        for name in ("mmreplay", ONE):
+            buffers[name].replay.close()
+    for name, kind in {"mmreplay": peers.Ours, **peers.LIBRARIES}.items():
+        results[name].append(add_batches(kind, recording))
     return results
 
 
@@ -45,7 +66,7 @@ def main() -> None:
     print_machine()
     games = {game: measure(play(game, args.steps)) for game in args.games}
     means = {
-        name: [geometric_mean(found[name][i] for found in games.values()) for i in range(4)]
+        name: list(map(geometric_mean, zip(*(g[name] for g in games.values()), strict=True)))
         for name in CONTENDERS
     }
     print_table(["geometric mean", *MEASURES], ([name, *row] for name, row in means.items()))
@@ -53,13 +74,23 @@ def main() -> None:
     def ratios(found: dict[str, list[float]]) -> list[float]:
         ours, others = found["mmreplay"], [*peers.LIBRARIES, *peers.RINGS]
         return [
-            ours[0],
-            FRAME_BYTES / ours[0],
-            min(found[name][1] for name in peers.LIBRARIES) / ours[1],
-            *(min(found[name][i] for name in others) / ours[i] for i in (2, 3)),
+            *(min(found[name][i] for name in peers.LIBRARIES) / ours[i] for i in (1, 4)),
+            *(
+                min(found[n][i] for n in others) / own[i]
+                for own in (ours, found[ONE])
+                for i in (2, 3)
+            ),
         ]
 
-    head = ["mmreplay", "bytes", "times below a frame", "add", "sample(32)", "sample(512)"]
+    head = [
+        "mmreplay",
+        "add",
+        "add_batch",
+        "sample(32)",
+        "sample(512)",
+        "32, one thread",
+        "512, one thread",
+    ]
     rows = {**games, "geometric mean": means}
     print_table(head, ([game, *ratios(found)] for game, found in rows.items()))
 

@@ -1,0 +1,201 @@
+"""One handle's side of the shards: steps that wait to be sent, and who answers."""
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mmreplay import kernel, updates
+from mmreplay.errors import ClosedError, WaitError, warn
+from mmreplay.integrations._ray.cluster import result
+from mmreplay.integrations._ray.limiter import Counts, RateLimit
+from mmreplay.integrations._ray.link import DOWN, Link, Patience
+from mmreplay.integrations._ray.parcels import Packer
+from mmreplay.integrations._ray.shard import Status
+from mmreplay.sampling import samplers
+from mmreplay.sampling.requests import Request
+from mmreplay.storage.rows import Steps
+
+PARCEL_ROWS = 256
+PARCEL_BYTES = 4 << 20
+PARCEL_SECONDS = 0.25  # an older parcel goes with the next write
+ANSWER_SECONDS = 3.0  # a shard that takes longer is left out of a draw
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a copy of a handle needs."""
+
+    path: str
+    actors: list[Any]
+    names: list[str]
+    sampler: samplers.Sampler
+    limit: RateLimit | None
+    timeout: float | None
+
+
+class Client:
+    """Callers hold `lock` around whatever writes. It has the members that `Adding` needs."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.lock = settings, kernel.Mutex()
+        self.quick: Any = self
+        self.closed = False
+        self._links = [Link(*pair) for pair in zip(settings.actors, settings.names, strict=True)]
+        self._packers: list[Packer] = []
+        self._allowed, self._due = 0, 0.0  # rows until the next look round, and its time
+        self._silent: dict[int, Any] = {}  # the shards left out, each with a call not yet answered
+
+    @property
+    def links(self) -> list[Link]:
+        if self.closed:
+            raise ClosedError(f"this handle of {self.settings.path} has been closed")
+        return self._links
+
+    def patience(self) -> Patience:
+        return Patience(self.settings.timeout)
+
+    def add(self, *step: Any) -> bool:
+        """As the kernel's."""
+        stream, first = step[6], step[8]
+        if self._allowed <= 0 or type(stream) is not int or time.monotonic() > self._due:
+            return False
+        packer = self._packers[stream % len(self._packers)]
+        if first is not None or not packer.appender.add(*step):
+            return False
+        packer.first.append(-1)
+        packer.priorities.append(math.nan)
+        self._allowed -= 1
+        return True
+
+    def add_batch(self, *_: Any) -> bool:
+        return False
+
+    def append(self, steps: Steps, priority: Any) -> None:
+        with self.lock:
+            patience, count = self.patience(), len(self.links)
+            if not self._packers:
+                header = self.links[0].call(patience, "agree", None)
+                rows, columns = Packer(header).lay_out(steps)
+                if not len(rows.chosen):
+                    return
+                header = self.links[0].call(patience, "agree", columns)
+                self._packers = [Packer(replace(header)) for _ in range(count)]
+            rows, _ = self._packers[0].lay_out(steps)
+            priorities = np.full(len(rows.flags), np.nan, np.float32)
+            if priority is not None:
+                samplers.prioritized(self.settings.sampler, "priority")
+                priorities[rows.chosen] = updates.priorities_of(priority, steps, rows)
+            is_large = any(p.appender.pending_size > PARCEL_BYTES for p in self._packers)
+            if self._allowed <= 0 or is_large or time.monotonic() > self._due:
+                self._look_round(patience)
+            homes = rows.streams[rows.chosen] % count
+            for home in set(homes.tolist()):
+                self._packers[home].put(
+                    replace(rows, chosen=rows.chosen[homes == home]), priorities
+                )
+            self._allowed -= len(homes)
+
+    def _look_round(self, patience: Patience) -> None:
+        """Sends what waits, and learns how many more rows the rate limit allows."""
+        self._allowed, limit = 0, self.settings.limit
+        self.send(patience)
+        allowed = PARCEL_ROWS
+        while limit and limit.samples_per_insert:
+            counts = self.counts(limit, self.statuses(patience))
+            if allowed := min(counts.inserts(), PARCEL_ROWS):
+                break
+            patience.wait(counts.why_not_insert())
+        self._allowed, self._due = allowed, time.monotonic() + PARCEL_SECONDS
+
+    def send(self, patience: Patience | None, skipped: Iterable[int] = ()) -> None:
+        """Sends the rows that wait. Without `patience`, it does not wait for room."""
+        with self.lock:
+            for home, (packer, link) in enumerate(zip(self._packers, self.links, strict=False)):
+                if packer.first and home not in skipped:
+                    if patience:
+                        link.make_room(patience)
+                    link.post(packer.take())
+
+    def settle(self, patience: Patience) -> None:
+        """Returns when all that this handle has written is in the stores."""
+        with self.lock:
+            self.send(patience)
+            for link in self.links:
+                link.drain(patience)
+
+    def commit(self, patience: Patience) -> None:
+        with self.lock:
+            self.send(patience)
+            for link, begun in [(link, link.begin_commit()) for link in self.links]:
+                link.commit(patience, begun)
+
+    def each(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Calls these shards at once, after this handle's writes, and waits out any restart."""
+        patience, links = self.patience(), self.links
+        self.settle(patience)
+        begun = {
+            k: getattr(links[k].actor, method).remote(*given) for k, given in arguments.items()
+        }
+        return {k: links[k].call(patience, method, *arguments[k], begun=begun[k]) for k in begun}
+
+    def answers(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Likewise, but leaves out the shards that are down."""
+        links, found = self.links, {}
+        begun = {
+            k: getattr(links[k].actor, method).remote(*given) for k, given in arguments.items()
+        }
+        wait = ANSWER_SECONDS if method == "status" and len(begun) > 1 else self.patience().left
+        for k, reference in begun.items():
+            try:
+                found[k] = result(reference, None if wait is None else max(wait, ANSWER_SECONDS))
+            except DOWN:
+                self._leave_out(k)
+        return found
+
+    def statuses(self, patience: Patience, request: Request | None = None) -> dict[int, Status]:
+        """Of the shards that answer, and of one at least. They count this handle's own writes."""
+        while True:
+            for k, probe in list(self._silent.items()):
+                try:
+                    result(probe, 0)
+                    self._silent.pop(k, None)
+                except DOWN as error:
+                    if not isinstance(error, TimeoutError):
+                        self._silent[k] = self.links[k].actor.status.remote()
+            # Ray keeps one caller's calls in order. A thread that has the lock may wait for this.
+            if self.lock.enter_if_free():
+                try:
+                    self.send(None, [k for k in range(len(self.links)) if not self.has_room(k)])
+                finally:
+                    self.lock.__exit__()
+            asked = {k: (request,) for k in range(len(self.links)) if k not in self._silent}
+            found: dict[int, Status] = self.answers("status", asked)
+            for k, status in found.items():
+                self.links[k].life = status.life
+            if found:
+                return found
+            patience.wait(f"no shard of {self.settings.path} answers")
+
+    def has_room(self, shard: int) -> bool:
+        """Makes room for one more message, or leaves the shard out."""
+        if shard not in self._silent:
+            try:
+                self.links[shard].make_room(Patience(0))
+            except WaitError:
+                self._leave_out(shard)
+        return shard not in self._silent
+
+    def _leave_out(self, shard: int) -> None:
+        self._silent[shard] = self.links[shard].actor.status.remote()
+        if len(self.links) > 1:
+            warn(f"{self.links[shard].name} does not answer; going on with the other shards")
+
+    def close(self) -> None:
+        self.closed, self._allowed = True, 0
+
+    def counts(self, limit: RateLimit, statuses: dict[int, Status]) -> Counts:
+        return Counts(limit, statuses.values(), len(statuses) / len(self.links))

@@ -1,0 +1,138 @@
+"""Reading across shards. Row i of shard k of n has the global id i * n + k."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mmreplay import opening, pooling, updates
+from mmreplay.batch import Batch, joined, mapped
+from mmreplay.errors import NotHeldError
+from mmreplay.integrations._ray.client import Client
+from mmreplay.integrations._ray.link import DOWN
+from mmreplay.integrations._ray.parcels import steps_of
+from mmreplay.progress import progress
+from mmreplay.replay import Replay
+from mmreplay.sampling.requests import Request
+from mmreplay.sampling.samplers import Prioritized
+from mmreplay.schema import build, leaves
+from mmreplay.storage.rows import CUT
+from mmreplay.storage.staging import workspace
+from mmreplay.values import Array, Ids
+
+COPY_BYTES = 16 << 20
+
+
+def to_global(ids: Ids, shards: Any, count: int) -> Ids:
+    """`shards` is one number, or one for each row of `ids`."""
+    return np.where(ids < 0, -1, (ids.T * count + shards).T)
+
+
+def sample(client: Client, request: Request, rng: "np.random.Generator") -> Batch:
+    patience, settings, count = client.patience(), client.settings, len(client.links)
+    unpaid = request.count
+
+    def ask(orders: list[pooling.Order]) -> list[pooling.Answer]:
+        nonlocal unpaid
+        calls = {}
+        for order in orders:
+            calls[order.store] = request, order, min(order.proposals, unpaid)
+            unpaid -= calls[order.store][2]
+        answers = client.answers("propose", calls)
+        if len(answers) < len(calls):
+            raise _ShardLost
+        return list(answers.values())
+
+    while True:
+        statuses = client.statuses(patience, request)
+        why = settings.limit and client.counts(settings.limit, statuses).why_not_sample(
+            request.count
+        )
+        gauges = [
+            (k in statuses and statuses[k].gauge) or pooling.Gauge(0, 0) for k in range(count)
+        ]
+        if len(statuses) < count and not any(gauge.mass for gauge in gauges):
+            why = "the shards that answer have nothing to draw"
+        if not why:
+            with suppress(_ShardLost):
+                batch = _owned(pooling.draw(gauges, ask, request, settings.sampler, rng))
+                batch.ids = to_global(batch.ids, batch.source, count)
+                return batch
+        patience.wait(why or "shards keep failing during the draw")
+
+
+class _ShardLost(Exception):
+    pass
+
+
+def _owned(batch: Batch) -> Batch:
+    """Arrays in the object store are read-only."""
+    return mapped(batch, lambda array: array if array.flags.writeable else array.copy())
+
+
+def routed(client: Client, ids: Ids, function: Callable[..., Any], *columns: Array) -> Any:
+    """`function(replay, ids, *columns)` on each id's shard, with the results in the ids' order."""
+    count, flat = len(client.links), ids.ravel()
+    homes = np.maximum(flat, 0) % count
+    rows = {k: np.flatnonzero(homes == k) for k in np.unique(homes).tolist() or [0]}
+    calls = {
+        k: (function, flat[own] // count, *(column.ravel()[own] for column in columns))
+        for k, own in rows.items()
+    }
+    try:
+        parts = list(client.each("call", calls).values())
+    except NotHeldError as error:
+        raise NotHeldError(f"in a shard, where ids are divided by {count}: {error}") from None
+    order = np.argsort(np.concatenate(list(rows.values())))
+
+    def arranged(array: Array) -> Array:
+        return array[order].reshape(ids.shape + array.shape[1:])
+
+    whole = joined(parts)
+    return mapped(whole, arranged) if isinstance(whole, Batch) else build(whole, arranged)
+
+
+def routed_ids(client: Client, ids: Ids, function: Callable[..., Any], *columns: Array) -> Any:
+    """Likewise, for a function that returns ids or a batch."""
+    found, count = routed(client, ids, function, *columns), len(client.links)
+    if not isinstance(found, Batch):
+        return to_global(found, (ids % count).T, count)
+    return dataclasses.replace(found, ids=to_global(found.ids, (ids % count).T, count))
+
+
+def _rows_to_copy(replay: Replay, ids: range) -> tuple[Batch, Array, Array]:
+    log, array = replay._handle.store.log, np.array(ids)
+    is_first, steps = log.beginnings(array)
+    first = np.where(is_first, 1, np.where(steps == 0, CUT, 0))
+    is_prioritized = isinstance(replay.sampler, Prioritized)
+    return replay.get(array), first, replay.priorities(array) if is_prioritized else array * np.nan
+
+
+@contextmanager
+def gathered(client: Client, metadata: dict[str, Any], beside: str) -> Iterator[Replay]:
+    """One commit of every shard, copied into a temporary store on this machine."""
+    everyone = dict.fromkeys(range(len(client.links)), ())
+    header = client.each("agree", {0: (None,)})[0]
+    size = 1 + COPY_BYTES // (1 + 2 * sum(x.size for x in leaves(header.columns.schema or ())))
+    held = client.each("pin", everyone)
+    try:
+        with (
+            workspace(beside) as (stage, _),
+            opening.open(os.path.join(stage, "all"), sampler=client.settings.sampler) as whole,
+            progress(sum(map(len, held.values())), "gathering", " transitions") as advance,
+        ):
+            whole.metadata, handle = metadata, whole._handle
+            for k, ids in held.items():
+                for part in (ids[at : at + size] for at in range(0, len(ids), size)):
+                    batch, first, given = client.each("call_pinned", {k: (_rows_to_copy, part)})[k]
+                    steps = steps_of(batch), first, given, header.columns
+                    handle.write(partial(updates.append_marked, handle.selector, *steps))
+                    advance(len(part))
+            yield whole
+    finally:
+        with suppress(*DOWN):
+            client.answers("unpin", everyone)
