@@ -1,6 +1,6 @@
 """What reading returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -48,6 +48,20 @@ class Batch:
             if (value := getattr(self, field.name)) is not None
         )
         return f"Batch({', '.join(parts)})"
+
+    def _repr_html_(self) -> str:
+        from mmreplay.notebook import batch_html
+
+        arrays = (pair for name in Batch.__slots__ for pair in _named(name, getattr(self, name)))
+        return batch_html(f"Batch of {len(self):,}", arrays, self.ids.ndim)
+
+
+def _named(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, dict | tuple):
+        for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _named(f"{name}.{key}", part)
+    elif tree is not None:
+        yield name, tree
 
 
 def mapped(batch: Batch, change: Callable[[Any], Any], kind: type[Batch] = Batch) -> Batch:

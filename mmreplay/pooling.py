@@ -108,8 +108,8 @@ def draw(
         seeds = rng.integers(2**63, size=len(counts)).tolist()
         answers = ask([Order(k, n, lacking, seeds[k]) for k, n in enumerate(counts) if n])
         before, proposed = lacking, proposed + wanted
-        for batch in _first(answers, lacking, rng):
-            parts.append(batch if request.replace else _unseen(batch, seen))
+        for part in _first(answers, lacking, rng):
+            parts.append(part if request.replace else _unseen(part, seen))
             lacking -= len(parts[-1])
         barren = 0 if lacking < before else barren + (wanted if request.replace else 2**12 + wanted)
 

@@ -7,10 +7,15 @@ from contextlib import contextmanager
 Advance = Callable[[int], object]
 
 
+def is_watched() -> bool:
+    """Whether progress has a terminal to go to."""
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
 @contextmanager
 def progress(total: int | None, label: str, unit: str) -> Iterator[Advance]:
     """Yields a function that counts work done. The bar appears after a second."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    if not is_watched():
         yield lambda _: None
         return
     from tqdm import tqdm

@@ -16,6 +16,7 @@ from mmreplay.sampling.epochs import Pass, checked_share
 from mmreplay.sampling.hindsight import Relabelling
 from mmreplay.sampling.options import ViewOptions, view_of
 from mmreplay.sampling.requests import Request, checked_window
+from mmreplay.sampling.runs import ids_of
 from mmreplay.sampling.samplers import Sampler
 from mmreplay.storage.store import Store
 from mmreplay.values import (
@@ -166,8 +167,7 @@ class Replay(Adding, Sampling):
 
     def _run_ids(self, first: int, length: int) -> Ids:
         with self._handle.lock:
-            store = self._handle.store
-            return store.log.windows(_held(store, first), length, True)[0].reshape(-1)
+            return ids_of(self._handle.store, first, length)
 
     def offset(self, ids: Any, k: Any) -> Ids:
         """The ids `k` steps along the same runs, or -1 outside what is held of them."""
@@ -274,6 +274,11 @@ class Replay(Adding, Sampling):
         role = "reader" if self._handle.writer is None else "writer"
         bound = "" if self.capacity is None else f" of {self.capacity:,}"
         return f"<Replay {self._handle.path!r}, {role}, {len(self):,}{bound} transitions>"
+
+    def _repr_html_(self) -> str | None:
+        from mmreplay.notebook import store_html
+
+        return None if self.closed else store_html(repr(self)[1:-1], self.stats(), self.metadata)
 
 
 def open_reader(path: str, threads: int, seed: Any, sampler: Sampler | None) -> Replay:

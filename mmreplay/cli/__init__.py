@@ -3,12 +3,14 @@
 import click
 
 from mmreplay import __version__
-from mmreplay.cli import bench, damage, datasets, info, record, snapshot
+from mmreplay.cli import bench, damage, datasets, info, record, render, snapshot, view
 from mmreplay.cli.command import Program, examples
 
 _COMMANDS = [
     record.record,
     info.info,
+    view.view,
+    render.render,
     bench.bench,
     datasets.export,
     datasets.import_,
@@ -25,7 +27,7 @@ _COMMANDS = [
     epilog=examples(
         "record ALE/Pong-v5 runs/pong --steps 100000",
         "info runs/pong",
-        "bench runs/pong",
+        "view runs/pong",
     ),
 )
 @click.version_option(__version__, prog_name="mmreplay", message="%(prog)s %(version)s")

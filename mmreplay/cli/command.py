@@ -1,5 +1,6 @@
 """What commands share: how they fail, how they stop, and their common options."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -23,17 +24,22 @@ class CommandError(click.ClickException):
 
 
 class Program(click.Group):
-    """Reports the failures of the store and of the system without a traceback."""
+    """Reports every failure without a traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click exits quietly
+        except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit):
+            raise  # click ends the program
         except (Error, OSError) as error:
             raise CommandError(_describe(error)) from error
         except MemoryError as error:
             raise CommandError(str(error) or "out of memory") from error
+        except Exception as error:  # a fault in a user's environment, or in this package
+            if os.environ.get("MMREPLAY_TRACEBACK"):
+                raise
+            advice = "MMREPLAY_TRACEBACK=1 shows where"
+            raise CommandError(f"{type(error).__name__}: {error} ({advice})") from error
 
 
 def _describe(error: Exception) -> str:

@@ -1,12 +1,10 @@
 """Printing, for people and for programs."""
 
 import json
-import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import click
-from tqdm import tqdm
 
 Row = tuple[str, str]
 
@@ -27,18 +25,6 @@ def print_json(report: Mapping[str, Any]) -> None:
     """Strict JSON in ASCII, with null in place of NaN and the infinities."""
     finite = json.loads(json.dumps(report), parse_constant=lambda _: None)
     click.echo(json.dumps(finite, indent=2, allow_nan=False))
-
-
-def is_watched() -> bool:
-    """Whether progress has a terminal to go to."""
-    return sys.stderr is not None and sys.stderr.isatty()
-
-
-def progress(total: int, label: str, unit: str) -> "tqdm[NoReturn]":
-    """A progress bar that draws nothing unless standard error is a terminal."""
-    return tqdm(
-        total=total, desc=printable(label), unit=unit, dynamic_ncols=True, disable=not is_watched()
-    )
 
 
 def size(count: float) -> str:

@@ -6,11 +6,12 @@ import click
 import numpy as np
 
 import mmreplay
-from mmreplay.cli.command import CommandError, Stop, examples, stop_on_signals
-from mmreplay.cli.output import is_watched, printable, progress, size
+from mmreplay.cli.command import CommandError, Stop, examples, json_option, stop_on_signals
+from mmreplay.cli.output import print_json, printable, size
 from mmreplay.cli.players import Player, find_spec, make_player
 from mmreplay.errors import NotFoundError
 from mmreplay.kernel import MAX_STREAMS
+from mmreplay.progress import is_watched, progress
 
 
 @click.command(
@@ -46,8 +47,15 @@ from mmreplay.kernel import MAX_STREAMS
 @click.option(
     "--seed", type=click.IntRange(min=0), metavar="S", help="Make the recording repeatable."
 )
+@json_option
 def record(
-    env_id: str, store: str, steps: int, envs: int, capacity: int | None, seed: int | None
+    env_id: str,
+    store: str,
+    steps: int,
+    envs: int,
+    capacity: int | None,
+    seed: int | None,
+    as_json: bool,
 ) -> None:
     """Record random play of a Gymnasium environment.
 
@@ -70,9 +78,12 @@ def record(
                 replay.metadata.update(env_id=spec.id, env_seed=env_seed)
                 played = _play(player, steps, copies, stop, spec.id)
                 replay.commit()
-                held = f"{len(replay):,} in {size(replay.stats()['disk_bytes'])}"
+                stats = replay.stats()
 
-        if played < steps or is_watched():
+        held = f"{stats['transitions']:,} in {size(stats['disk_bytes'])}"
+        if as_json:
+            print_json({"path": replay.path, "recorded": played, **stats})
+        elif played < steps or is_watched():
             what = (
                 f"Stopped after {played:,} of {steps:,}" if played < steps else f"Added {steps:,}"
             )
@@ -97,10 +108,10 @@ def _seeds(seed: int | None, added: int) -> tuple[int, int]:
 def _play(player: Player, steps: int, copies: int, stop: Stop, label: str) -> int:
     """Adds `steps` transitions, or fewer if told to stop, and says how many."""
     played = 0
-    with progress(steps, label, "step") as bar:
+    with progress(steps, printable(label), " steps") as advance:
         while played < steps and not stop.requested:
             count = min(copies, steps - played)
             player.play(count)
             played += count
-            bar.update(count)
+            advance(count)
     return played

@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import signal
@@ -191,3 +192,12 @@ def test_a_negative_number_is_a_usage_error(cli, store, option):
     result = cli("record", "CartPole-v1", store, "--steps", 5, option, -1, status=2)
     assert option in result.stderr
     assert not store.exists()
+
+
+def test_a_fault_in_the_environment_is_one_line(refusal, store):
+    assert "ZeroDivisionError" in refusal("record", "toy_envs:Faulty-v0", store, "--steps", 5)
+
+
+def test_json(cli, store):
+    report = json.loads(cli("record", "toy_envs:Still-v0", store, "--steps", 5, "--json").stdout)
+    assert (report["recorded"], report["transitions"]) == (5, 5)

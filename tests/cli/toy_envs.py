@@ -48,3 +48,4 @@ gymnasium.register(
     "ale_py.env:AtariEnv",
     kwargs={"game": "space_invaders", "max_num_frames_per_episode": 600},
 )
+gymnasium.register("Faulty-v0", lambda: 1 / 0)

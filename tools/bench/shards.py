@@ -102,9 +102,7 @@ def freshness(folder: Path, recording: Play) -> None:
                 delays += [added[-1] - at for at in added[len(delays) : len(pool) - known]]
                 time.sleep(0.001)
         pool.refresh()
-        print(
-            f"commit_every={interval}: seen after {np.mean(delays):.2f} s, {max(delays):.2f} at most"
-        )
+        print(f"commit_every={interval}: {np.mean(delays):.2f} s, {max(delays):.2f} at most")
 
 
 def main() -> None:

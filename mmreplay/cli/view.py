@@ -1,0 +1,57 @@
+"""`mmreplay view`: a page about a store, served on this machine."""
+
+import errno
+import os
+import sys
+import webbrowser
+from contextlib import suppress
+
+import click
+
+import mmreplay
+from mmreplay.cli.command import CommandError, examples, json_option
+from mmreplay.cli.output import print_json, printable
+from mmreplay.progress import is_watched
+
+USUAL_PORT = 8741
+
+
+@click.command(epilog=examples("view runs/pong", "view runs/pong --port 9000 --no-browser"))
+@click.argument("store")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help=f"0 takes any that is free. Left out: {USUAL_PORT}, or any if that is taken.",
+)
+@click.option("--no-browser", is_flag=True, help="Only print the address.")
+@json_option
+def view(store: str, port: int | None, no_browser: bool, as_json: bool) -> None:
+    """Look inside a store, in a browser.
+
+    Shows returns, distributions and a table of episodes, and plays them step by step. It follows a
+    store that is being written, only reads, and listens on 127.0.0.1 alone. Ctrl-C stops it.
+    """
+    from mmreplay.viewer.reports import Reports
+    from mmreplay.viewer.server import Server
+
+    with mmreplay.open(store, "r") as reader:
+        try:
+            server = Server(Reports(reader), USUAL_PORT if port is None else port)
+        except OSError as error:
+            if port is not None or error.errno != errno.EADDRINUSE:
+                raise CommandError(f"cannot listen on port {port}: {error.strerror}") from error
+            server = Server(Reports(reader), 0)
+        with server, suppress(KeyboardInterrupt):
+            if as_json:
+                print_json({"url": server.url})
+            else:
+                click.echo(f"Serving {printable(store)} at {server.url}")
+            if is_watched() and not no_browser and _has_screen():
+                webbrowser.open(server.url)
+            server.serve_forever()
+
+
+def _has_screen() -> bool:
+    """Without one, Python would start a text browser in this very terminal."""
+    return sys.platform == "darwin" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ))

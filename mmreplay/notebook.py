@@ -1,0 +1,59 @@
+"""How a store and a batch appear in a notebook. All of the user's text is escaped."""
+
+import base64
+import io
+import json
+from collections.abc import Iterable, Mapping
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from mmreplay import pictures
+
+SHOWN_ROWS = 8
+MAX_TEXT = 200
+
+
+def store_html(title: str, stats: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
+    rows = [("streams", stats["streams"]), ("on disk", f"{stats['disk_bytes']:,} bytes")]
+    rows += [(name, f"{f['dtype']} {tuple(f['shape'])}") for name, f in stats["schema"].items()]
+    rows += [(f"metadata: {k}", json.dumps(v, default=repr)) for k, v in metadata.items()]
+    return _table(title, ([_text(cell) for cell in row] for row in rows))
+
+
+def batch_html(title: str, arrays: Iterable[tuple[str, Any]], rank: int) -> str:
+    """`rank` is the number of axes that count transitions."""
+    rows = []
+    for name, array in arrays:
+        shown = ""
+        if isinstance(array, np.ndarray) and array.size:
+            values = array.reshape(-1, *array.shape[min(rank, array.ndim) :])[:SHOWN_ROWS]
+            if pictures.is_picture(values.shape[1:]):
+                shown = "".join(_image(pictures.frames(value)[0]) for value in values[:2])
+            else:
+                shown = _text(np.array2string(values, precision=3, threshold=24))
+        rows.append([_text(name), _text(f"{array.dtype} {tuple(array.shape)}"), shown])
+    return _table(title, rows)
+
+
+def _text(value: Any) -> str:
+    text = str(value)
+    return escape(text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "…")
+
+
+def _image(picture: Any) -> str:
+    from PIL import Image
+
+    image, file = Image.fromarray(picture), io.BytesIO()
+    image.thumbnail((512, 128))
+    image.save(file, "png")
+    return f'<img alt="" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"> '
+
+
+def _table(title: str, rows: Iterable[list[str]]) -> str:
+    # The classes keep MathJax from reading a user's dollar signs.
+    cells = ("".join(f'<td style="text-align:left">{cell}</td>' for cell in row) for row in rows)
+    body = "".join(f"<tr>{row}</tr>" for row in cells)
+    caption = f"<caption>{_text(title)}</caption>"
+    return f'<table class="tex2jax_ignore mathjax_ignore">{caption}{body}</table>'

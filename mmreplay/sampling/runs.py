@@ -1,0 +1,71 @@
+"""A table of the runs that a store holds, made from its flags and rewards alone."""
+
+from typing import Any
+
+import numpy as np
+
+from mmreplay.storage.store import Store
+from mmreplay.values import MAX_ID, Array, Ids
+
+CHUNK_ROWS = 1 << 16
+ENDINGS: tuple[Any, ...] = (None, "terminated", "truncated")
+
+Runs = dict[str, Array]  # by column, with the runs in order of their first ids
+_OF_FIRST, _OF_LAST = ("stream", "first", "has_start", "continues"), ("last", "ending")
+
+
+def runs_of(store: Store, known: Runs | None = None) -> Runs | None:
+    """None if the store is empty. `known` is of an earlier commit, which it need not scan."""
+    log, pieces, start = store.log, [], store.log.start
+    if known is not None:
+        start = max(start, int(known["last"].max()) + 1)
+        pieces.append({name: column[known["first"] >= log.start] for name, column in known.items()})
+        cut = known["last"][(known["first"] < log.start) & (known["last"] >= log.start)]
+        for last, behind in zip(cut[:, None], log.behind(cut).tolist(), strict=True):
+            first = log.offsets(last, np.array([-behind]))
+            pieces.append(_pieces(store, log.windows(first, behind + 1, True)[0][0]))
+    for at in range(start, log.stop, CHUNK_ROWS):
+        pieces.append(_pieces(store, np.arange(at, min(at + CHUNK_ROWS, log.stop))))
+    if log.start == log.stop:
+        return None
+    table = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+    table = _joined(table, np.lexsort((table["first"], table["stream"])))
+    order = np.argsort(table["first"])
+    return {name: column[order] for name, column in table.items()}
+
+
+def ids_of(store: Store, first: int, length: int = MAX_ID) -> Ids:
+    """The ids of a run from `first` on: `length` of them, or all."""
+    firsts = np.array([first])
+    store.log.require(firsts)
+    length = int(store.log.reach(firsts, length, True)[0][0])
+    ids: Ids = store.log.windows(firsts, length, True)[0][0]
+    return ids
+
+
+def _pieces(store: Store, ids: Ids) -> Runs:
+    log = store.log
+    terminated, truncated, _, streams = log.endings(ids)
+    is_first, steps = log.beginnings(ids)
+    rewards = log.take([store.columns.index["reward"]], ids)[0]
+    log.end_batch()
+    rows = {
+        "stream": streams,
+        "first": ids,
+        "last": ids,
+        "has_start": is_first,
+        "continues": steps > 0,
+        "ending": np.where(terminated, np.uint8(1), truncated * np.uint8(2)),
+        "length": np.ones(len(ids), np.int64),
+        "return": rewards.astype(np.promote_types(rewards.dtype, np.float64)),
+    }
+    return _joined(rows, np.argsort(streams.astype(np.uint16), kind="stable"))
+
+
+def _joined(table: Runs, order: Ids) -> Runs:
+    """Joins each piece to the one before it in `order`, where it continues that."""
+    changes = np.diff(table["stream"][order], prepend=-1) != 0
+    cuts = np.flatnonzero(~table["continues"][order] | changes)
+    firsts, lasts = order[cuts], order[np.append(cuts[1:], len(order)) - 1]
+    sums = {name: np.add.reduceat(table[name][order], cuts) for name in ("length", "return")}
+    return sums | {k: table[k][firsts] for k in _OF_FIRST} | {k: table[k][lasts] for k in _OF_LAST}

@@ -1,0 +1,1 @@
+"""Looking inside a store: a local page, and episodes as image files."""

@@ -1,0 +1,52 @@
+"""Many numbers, reduced to what one chart can show."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mmreplay.values import Array
+
+BINS = 40
+POINTS = 300
+MAX_LINES = 16
+
+
+def numbers(values: Array) -> Array:
+    """One row of float64 for each row."""
+    real = abs(values) if values.dtype.kind == "c" else values
+    return real.reshape(len(values), math.prod(values.shape[1:])).astype(np.float64)
+
+
+def histogram(title: str, values: Array) -> dict[str, Any]:
+    """One bar for each value if there are few, and otherwise for equal intervals."""
+    flat = numbers(values).ravel()
+    finite = flat[np.isfinite(flat)]
+    distinct, counts = np.unique(finite, return_counts=True)
+    if len(distinct) > BINS:
+        step = distinct[-1] / BINS - distinct[0] / BINS
+        places = np.minimum((finite / step - distinct[0] / step).astype(int), BINS - 1)
+        distinct, counts = (
+            distinct[0] + step * np.arange(BINS),
+            np.bincount(places.clip(0), None, BINS),
+        )
+    bars = [[f"{x:.4g}", n] for x, n in zip(distinct.tolist(), counts.tolist(), strict=True)]
+    if len(finite) < len(flat):
+        bars.append(["not finite", len(flat) - len(finite)])
+    return {"title": title, "bars": bars}
+
+
+def trend(title: str, x: Array, y: Array) -> dict[str, Any]:
+    """The mean of each group of neighbours, between the group's extremes."""
+    cuts = np.unique(np.arange(POINTS) * len(x) // POINTS)[: len(x)]
+    sizes = np.diff(cuts, append=len(x))
+    low, high, sums = (f.reduceat(y, cuts) for f in (np.minimum, np.maximum, np.add))
+    band = [low.tolist(), high.tolist()]
+    return {"title": title, "x": x[cuts].tolist(), "lines": [(sums / sizes).tolist()], "band": band}
+
+
+def lines(title: str, x: Array, values: Array) -> dict[str, Any]:
+    table = numbers(values)
+    if table.shape[1] > MAX_LINES:
+        title += f" (first {MAX_LINES} of {table.shape[1]})"
+    return {"title": title, "x": x.tolist(), "lines": table[:, :MAX_LINES].T.tolist()}

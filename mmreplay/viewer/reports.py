@@ -1,0 +1,158 @@
+"""The answers to the page's questions about one store, as JSON values."""
+
+import base64
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mmreplay import pictures
+from mmreplay.errors import ArgumentError, NotHeldError
+from mmreplay.replay import Replay
+from mmreplay.sampling.runs import ENDINGS, Runs, ids_of, runs_of
+from mmreplay.schema import Leaf, leaves
+from mmreplay.values import Array, Ids, one_of
+from mmreplay.viewer import charts
+from mmreplay.viewer.rendering import frames_of
+
+Query = Mapping[str, str]
+PAGE_ROWS = 12
+SAMPLED_ROWS = 100_000  # for distributions
+SAMPLED_BYTES = 16 << 20
+PLOTTED_STEPS = 1000
+_COLUMNS = ("number", "stream", "first", "length", "return", "ending")
+
+
+class Reports:
+    """Callers hold `lock`. Only `summary` moves on to a newer commit."""
+
+    def __init__(self, reader: Replay) -> None:
+        self._replay, self.lock = reader, reader._handle.lock
+        self._runs: Runs | None = None
+        self._table: Runs = dict.fromkeys((*_COLUMNS, "last", "has_start"), np.empty(0, int))
+        self._summary: dict[str, Any] = {}
+        self._scanned = "", range(0)  # the lineage and the ids
+        self._version, self._playing = 0, np.empty(0, np.int64)
+
+    def summary(self, query: Query) -> dict[str, Any]:
+        if self._replay.refresh() or not self._summary:
+            self._summary, self._playing, self._version = {}, self._playing[:0], self._version + 1
+            self._scan()
+            self._summary = {
+                "version": self._version,
+                "path": self._replay.path,
+                "stats": self._replay.stats(),
+                "episodes": len(self._table["first"]),
+                "metadata": [
+                    [key, json.dumps(value, ensure_ascii=False)[:2000]]
+                    for key, value in self._replay.metadata.items()
+                ],
+                "charts": self._charts() if self._runs else [],
+            }
+        return self._summary
+
+    def _scan(self) -> None:
+        store, ids, (lineage, before) = self._replay._handle.store, self._replay.ids, self._scanned
+        goes_on = store.header.lineage == lineage and before.start <= ids.start
+        self._runs = runs_of(store, self._runs if goes_on and before.stop <= ids.stop else None)
+        self._scanned = store.header.lineage, ids
+        self._table = self._runs or {name: column[:0] for name, column in self._table.items()}
+        returns = charts.numbers(self._table["return"]).sum(axis=1)
+        self._table = self._table | {"number": np.arange(len(returns)), "return": returns}
+
+    def _leaves(self, *fields: str) -> list[Leaf]:
+        schema = self._replay._handle.store.columns.schema or {}
+        return [leaf for field in fields for leaf in leaves(schema[field]) if leaf.size]
+
+    def _charts(self) -> list[dict[str, Any]]:
+        replay, table, found = self._replay, self._table, []
+        whole = table["has_start"] & (table["ending"] > 0)
+        which = "whole episodes" if whole.any() else "runs"
+        rows = np.flatnonzero(whole | ~whole.any())
+        rows = rows[np.argsort(table["last"][rows])]
+        for name in ("return", "length"):
+            title = f"{name.capitalize()} of {which}, by id"
+            found.append(charts.trend(title, table["last"][rows], table[name][rows]))
+        shown = self._leaves("action", "reward")
+        count = min(len(replay), SAMPLED_ROWS, 1 + SAMPLED_BYTES // sum(x.size for x in shown))
+        ids = np.sort(np.random.default_rng(0).choice(len(replay), count, False, shuffle=False))
+        ids, note = ids + replay.ids.start, f", of {count:,} at random" * (count < len(replay))
+        columns = {leaf.name: replay.column(leaf.name, ids) for leaf in shown}
+        if replay.stats()["sampler"]:
+            columns["priority"] = replay.priorities(ids)
+        return found + [charts.histogram(name + note, values) for name, values in columns.items()]
+
+    def episodes(self, query: Query) -> dict[str, Any]:
+        table = self._table
+        kept = np.ones(len(table["first"]), bool)
+        for name in ("stream", "length", "return", "ending"):
+            for bound, holds in (("min", np.greater_equal), ("max", np.less_equal)):
+                if f"{bound}_{name}" in query:
+                    kept &= holds(table[name], _number(query, f"{bound}_{name}", float))
+        rows, key = (
+            np.flatnonzero(kept),
+            table[one_of(query.get("sort", "number"), "sort", _COLUMNS)],
+        )
+        rows = rows[np.argsort(key[rows], kind="stable")][:: -1 if "descending" in query else 1]
+        pages = max(1, -(-len(rows) // PAGE_ROWS))
+        page = min(max(_number(query, "page", int, "0"), 0), pages - 1)
+        shown = [self._row(row) for row in rows[page * PAGE_ROWS :][:PAGE_ROWS]]
+        return {"matching": len(rows), "page": page, "pages": pages, "rows": shown}
+
+    def _row(self, row: int) -> dict[str, Any]:
+        values = {name: self._table[name][row].item() for name in (*_COLUMNS, "last", "has_start")}
+        return values | {"ending": ENDINGS[values["ending"]] or "open"}
+
+    def _run(self, query: Query) -> tuple[int, Ids]:
+        """The row and the ids of the run that has the id `episode`. Eviction moves its first."""
+        table, member = self._table, _number(query, "episode", int)
+        is_held = member in self._replay.ids
+        stream = self._replay.column("streams", [member])[0] if is_held else -1
+        rows = np.flatnonzero((table["stream"] == stream) & (table["first"] <= member))
+        if not len(rows):
+            raise NotHeldError("this episode is no longer held")
+        if not len(self._playing) or self._playing[0] != table["first"][rows[-1]]:
+            self._playing = ids_of(self._replay._handle.store, table["first"][rows[-1]])
+        return rows[-1], self._playing
+
+    def episode(self, query: Query) -> dict[str, Any]:
+        (row, ids), replay = self._run(query), self._replay
+        steps = np.unique(np.linspace(0, len(ids) - 1, PLOTTED_STEPS).astype(np.int64))
+        earned = charts.numbers(replay.column("reward", ids)).sum(axis=1).cumsum()
+        found = [charts.lines("return so far", steps, earned[steps])]
+        for leaf in self._leaves("obs", "action"):
+            if not pictures.is_picture(leaf.shape) and leaf.size * len(steps) <= SAMPLED_BYTES:
+                found.append(charts.lines(leaf.name, steps, replay.column(leaf.name, ids[steps])))
+        return self._row(row) | {"charts": found}
+
+    def step(self, query: Query) -> dict[str, Any]:
+        replay, ids = self._replay, self._run(query)[1]
+        step = min(max(_number(query, "step", int), 0), len(ids) - 1)
+        own, values, shown = ids[step : step + 1], [["id", str(ids[step])]], []
+        flags = ("is_first", "terminated", "truncated", "has_next_obs")
+        marks = {flag: bool(replay.column(flag, own)[0]) for flag in flags}
+        for leaf in self._leaves("action", "reward", "obs", "extras"):
+            has_next = leaf.name.startswith("obs") and marks["has_next_obs"]
+            for name in [leaf.name, f"next_{leaf.name}"][: 1 + has_next]:
+                value = replay.column(name, own)[0]
+                if pictures.is_picture(leaf.shape):
+                    frames = frames_of(replay, leaf.name, value)
+                    shown.append({"name": name, "frames": [_encoded(frame) for frame in frames]})
+                else:
+                    values.append([name, np.array2string(value, 1000, 4, threshold=40)])
+        if replay.stats()["sampler"]:
+            values.append(["priority", f"{replay.priorities(own)[0]:.4g}"])
+        return {"step": step, "values": values, "flags": marks, "pictures": shown}
+
+
+def _encoded(picture: Array) -> dict[str, Any]:
+    data = base64.b64encode(picture.tobytes()).decode()
+    return {"height": picture.shape[0], "width": picture.shape[1], "bytes": data}
+
+
+def _number(query: Query, name: str, kind: type, default: str = "") -> Any:
+    try:
+        return kind(query.get(name, default))
+    except ValueError:
+        raise ArgumentError(f"{name}: expected a number, got {query.get(name)!r:.40}") from None

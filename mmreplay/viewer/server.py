@@ -1,0 +1,90 @@
+"""The page's server. It listens on loopback, only reads, and serves one store and its own files."""
+
+import json
+import re
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.resources import files
+from typing import Any
+from urllib.parse import parse_qsl
+
+from mmreplay.errors import ArgumentError, Error, NotHeldError
+from mmreplay.viewer.reports import Reports
+
+_STATIC = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "player", "draw")},
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+# Any port, because a tunnel may change it. Another name means that DNS was pointed here.
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
+
+
+class Server(ThreadingHTTPServer):
+    def __init__(self, reports: Reports, port: int) -> None:
+        self.reports = reports
+        super().__init__(("127.0.0.1", port), _Handler)
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.server_port}/"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    timeout = 30
+
+    def do_GET(self) -> None:
+        route, _, query = self.path.partition("?")
+        reports = self.server.reports
+        questions = {
+            "/api/summary": reports.summary,
+            "/api/episodes": reports.episodes,
+            "/api/episode": reports.episode,
+            "/api/step": reports.step,
+        }
+        if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
+            self._send_json(HTTPStatus.FORBIDDEN, {"error": "the Host header is not this machine"})
+        elif route in _STATIC:
+            name, kind = _STATIC[route]
+            self._send(HTTPStatus.OK, kind, (files(__package__) / "static" / name).read_bytes())
+        elif route in questions:
+            self._send_json(*_answer(reports, questions[route], dict(parse_qsl(query))))
+        else:
+            self._send_json(HTTPStatus.NOT_FOUND, {"error": "there is no such page"})
+
+    def _send_json(self, status: HTTPStatus, answer: Any) -> None:
+        finite = json.loads(json.dumps(answer), parse_constant=lambda _: None)
+        self._send(status, "application/json", json.dumps(finite).encode())
+
+    def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
+        self.send_response(status)
+        own = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
+        for name, value in (_HEADERS | own).items():
+            self.send_header(name, value)
+        try:
+            self.end_headers()
+            self.wfile.write(body)
+        except ConnectionError:  # the page has moved on
+            pass
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Requests are not logged."""
+
+
+def _answer(reports: Reports, question: Any, query: dict[str, str]) -> tuple[HTTPStatus, Any]:
+    try:
+        with reports.lock:
+            return HTTPStatus.OK, question(query)
+    except NotHeldError as error:
+        return HTTPStatus.GONE, {"error": str(error)}
+    except ArgumentError as error:
+        return HTTPStatus.BAD_REQUEST, {"error": str(error)}
+    except Error as error:
+        return HTTPStatus.INTERNAL_SERVER_ERROR, {"error": str(error)}
