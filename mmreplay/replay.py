@@ -18,6 +18,7 @@ from mmreplay.sampling.options import ViewOptions, view_of
 from mmreplay.sampling.requests import Request, checked_window
 from mmreplay.sampling.runs import ids_of
 from mmreplay.sampling.samplers import Sampler
+from mmreplay.storage.read_ahead import read_ahead
 from mmreplay.storage.store import Store
 from mmreplay.values import (
     MAX_ID,
@@ -145,17 +146,19 @@ class Replay(Adding, Sampling):
             raise EmptyError("cannot make a pass: the store is empty")
 
         def batches() -> Iterator[Batch]:
-            for _ in range(passes):
-                with handle.lock:
-                    order = (rng or handle.rng) if shuffle else None
-                    current = Pass(self.ids if ids is None else ids, order, count, part)
-                while True:
+            with read_ahead(handle.store, len(self.ids if ids is None else ids)) as look:
+                for _ in range(passes):
                     with handle.lock:
-                        taken = current.take(handle.store.log, rule)
-                        if len(taken) < least:
-                            break
-                        batch = views.transitions(handle.store, taken, checked)
-                    yield batch
+                        order = (rng or handle.rng) if shuffle else None
+                        current = Pass(self.ids if ids is None else ids, order, count, part)
+                    while True:
+                        with handle.lock:
+                            taken = current.take(handle.store.log, rule)
+                            if len(taken) < least:
+                                break
+                            batch = views.transitions(handle.store, taken, checked)
+                            look()
+                        yield batch
 
         return batches()
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmreplay import pickles
 from mmreplay.datasets.blocks import Job
-from mmreplay.errors import FormatError, MissingExtraError
+from mmreplay.errors import FormatError, needs
 from mmreplay.values import Array
 
 ZARR_MARKS = (".zgroup", "zarr.json")
@@ -29,11 +29,9 @@ _MAX_CHUNK_BYTES = 2 << 30
 _MAX_MEMBERS = 10_000
 
 
-def optional(module: str, why: str) -> Any:
-    try:
+def optional(module: str) -> Any:
+    with needs("mmreplay[datasets]"):
         return importlib.import_module(module)
-    except ImportError:
-        raise MissingExtraError(f'{why} needs {module}: pip install "mmreplay[datasets]"') from None
 
 
 def files_under(folder: str) -> list[str]:

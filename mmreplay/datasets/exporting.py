@@ -21,6 +21,7 @@ from mmreplay.errors import ArgumentError, CastError, EmptyError, ExistsError
 from mmreplay.progress import progress
 from mmreplay.replay import Replay
 from mmreplay.storage.folder import explained, sync_file, sync_folder
+from mmreplay.storage.read_ahead import read_ahead
 from mmreplay.storage.staging import workspace
 from mmreplay.values import absolute_path, as_ids, one_of, real_number, whole_number
 
@@ -72,8 +73,14 @@ def export_dataset(
             workspace(dest) as (stage, _),
             explained(f"write {dest}"),
             progress(summary.transitions, "exporting", " transitions") as advance,
+            read_ahead(reader._handle.store, summary.transitions) as look,
         ):
-            _write(Source(reader, runs, summary, advance), f"{stage}/new", dest, version)
+            _write(
+                Source(reader, runs, summary, lambda rows: (look(), advance(rows))),
+                f"{stage}/new",
+                dest,
+                version,
+            )
             _require_replaceable(dest, reader.path, force)
             _publish(f"{stage}/new", dest, f"{stage}/old")
     return summary

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from mmreplay.datasets.blocks import Job
-from mmreplay.datasets.containers import optional
 from mmreplay.values import Array
 
 Files = dict[str, Callable[[], bytes]]
@@ -41,11 +40,12 @@ class Frames:
                 f"{self._name!r} is JPEG 2000, which is read only as one 8-bit, channel-last image "
                 "in each chunk. Choose other observations with `fields`, or recompress it."
             )
-        image = optional("PIL.Image", "reading JPEG 2000 frames")
+        from PIL import Image
+
         chunk = (about.get("dimension_separator") or ".").join([str(number), *"0" * len(shape)])
         if (read := self._files.get(f"{self._name}/{chunk}")) is None:
             return about.get("fill_value") or 0
-        opened = image.open(io.BytesIO(read()), formats=["JPEG2000"])
+        opened = Image.open(io.BytesIO(read()), formats=["JPEG2000"])
         if opened.size != (shape[1], shape[0]) or opened.mode not in ("L", "RGB", "RGBA"):
             raise self._job.fail(
                 f"frame {number} of {self._name!r} is {opened.mode} {opened.size}, not {shape}"

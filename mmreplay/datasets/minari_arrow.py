@@ -16,7 +16,7 @@ from mmreplay.datasets.table import Table
 def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Table]:
     if kind not in ("arrow", "parquet"):
         raise job.fail(f"it has the unknown data_format {kind!r}")
-    library = optional("pyarrow.ipc" if kind == "arrow" else "pyarrow.parquet", f"reading {kind}")
+    library = optional("pyarrow.ipc" if kind == "arrow" else "pyarrow.parquet")
     if None in spaces:
         raise job.fail("its metadata.json lacks the spaces, which alone have the shapes")
 

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from mmreplay.datasets.blocks import Job
-from mmreplay.datasets.containers import optional
 from mmreplay.datasets.table import Lazy, is_numeric
 from mmreplay.schema import build, leaves
 from mmreplay.values import Array
 
 
 def jpegs(job: Job, rows: Any, shape: tuple[int, ...]) -> Lazy:
-    image = optional("PIL.Image", "reading JPEG frames")
+    from PIL import Image
+
     job.summary.note("Frames are stored as JPEG, so they differ a little from what was observed.")
 
     def decode(data: Any) -> Array:
-        opened = image.open(io.BytesIO(bytes(data)), formats=["JPEG"])
+        opened = Image.open(io.BytesIO(bytes(data)), formats=["JPEG"])
         if shape and opened.size != (shape[1], shape[0]):
             raise job.fail(
                 f"a JPEG frame has the size {opened.size}, and its space the shape {shape}"

@@ -122,6 +122,10 @@ cdef class Log:
         self.c.n_streams = min(len(data) // sizeof(mm_tail), <size_t> MM_STREAMS)
         memcpy(self.c.tails, <char *> data, self.c.n_streams * sizeof(mm_tail))
 
+    @property
+    def is_cold(self):
+        return self.c.cold
+
     def end_batch(self):
         self.cold_batches = COLD_BATCHES if mm_thread_read_disk() else max(self.cold_batches - 1, 0)
         self.c.cold = self.cold_batches > 0

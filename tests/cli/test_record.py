@@ -114,7 +114,7 @@ def test_a_signal_commits_and_exits_cleanly(spawn, store, number):
     child = spawn("record", "CartPole-v1", store, "--steps", 10**9, stderr=follower)
     os.close(follower)
     shown = b""
-    while shown.count(b"/1000000000") < 2:  # the bar has moved
+    while shown.count(b"/1.00G") < 2:  # the bar has moved
         shown += os.read(leader, 4096)
     child.send_signal(number)
     with suppress(OSError):  # how Linux reports that the child has closed the terminal

@@ -72,15 +72,12 @@ def torchrl_storage(folder: Path, recording: Play, size: int) -> Callable:
     return buffer.sample
 
 
-def cold_batches(folder: Path, sample: Callable, drops: int, batches: int) -> tuple[float, float]:
-    """The median ms and the mean MB read for a batch of 32, dropping the cache every `batches`."""
-    times, read = [], 0
-    for _ in range(drops):
-        drop_from_cache(folder)
-        before = bytes_read()
-        times += [seconds(partial(sample, 32)) * 1e3 for _ in range(batches)]
-        read += bytes_read() - before
-    return statistics.median(times), read / len(times) / 1e6
+def cold_batches(folder: Path, sample: Callable, batches: int) -> tuple[float, float]:
+    """The median ms and the mean MB read for so many batches of 32, after dropping the cache."""
+    drop_from_cache(folder)
+    before = bytes_read()
+    times = [seconds(partial(sample, 32)) * 1e3 for _ in range(batches)]
+    return statistics.median(times), (bytes_read() - before) / batches / 1e6
 
 
 def build(folder: Path, recording: Play, size: int, streams: int, codec: str) -> mmreplay.Replay:
@@ -98,7 +95,10 @@ def beside_peers(folder: Path, recording: Play, size: int) -> None:
         for codec in ("auto", "raw"):
             name = f"mmreplay {codec}, {streams}"
             samplers[name] = build(folder / name, recording, size, streams, codec).sample
-    rows = [[name, *cold_batches(folder / name, call, 15, 1)] for name, call in samplers.items()]
+    rounds = [
+        [cold_batches(folder / k, call, 1) for k, call in samplers.items()] for _ in range(15)
+    ]
+    rows = [[name, *found] for name, found in zip(samplers, np.median(rounds, 0), strict=True)]
     needed = 32 * 5 * FRAME_BYTES / 1e6
     print_table(
         ["buffer, streams", "sample(32), ms", "MB read", "times the frames' bytes"],
@@ -131,10 +131,11 @@ def scans(folder: Path, name: str) -> None:
 def beyond_memory(folder: Path, recording: Play) -> None:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     replay = build(folder, recording, int(1.15 * memory / FRAME_BYTES), 16, "raw")
-    time, read = cold_batches(folder, replay.sample, 1, 500)
+    time, read = cold_batches(folder, replay.sample, 2000)
     print(
         f"{len(replay):,} raw transitions in {folder_bytes(folder) / 1e9:.1f} GB, with "
-        f"{memory / 1e9:.1f} GB of memory: sample(32) takes {time:.1f} ms and reads {read:.2f} MB"
+        f"{memory / 1e9:.1f} GB of memory: sample(32) takes {time:.1f} ms and reads {read:.2f} MB, "
+        f"{read * 1e6 / (32 * 5 * FRAME_BYTES):.2f} times its frames' bytes"
     )
 
 
