@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+from collections import deque
 from pathlib import Path
 
 import gymnasium
@@ -17,25 +18,37 @@ from mmreplay.integrations.torch import to_torch
 
 
 @ray.remote(num_cpus=0)
-class Actor:
-    def __init__(self, replay: ShardedReplay, stream: int, epsilon: float) -> None:
-        self.replay, self.stream, self.epsilon = replay, stream, epsilon
-        self.env, self.rng = gymnasium.make("CartPole-v1"), np.random.default_rng(stream)
+class Board:
+    """The learner's newest network, and the actors' returns."""
 
-    @torch.no_grad()
-    def play(self, q: nn.Module) -> float:
-        """Plays one episode. Each step's first priority is its TD error."""
-        obs, ended, score = self.env.reset()[0], False, 0.0
-        while not ended:
-            values = q(torch.tensor(obs))
-            explore = self.rng.random() < self.epsilon
-            action = int(self.rng.integers(2) if explore else values.argmax())
-            next_obs, reward, terminated, truncated, _ = self.env.step(action)
-            target = reward + (0 if terminated else 0.99 * q(torch.tensor(next_obs)).max())
-            step = obs, action, reward, next_obs, terminated, truncated
-            self.replay.add(*step, stream=self.stream, priority=abs(target - values[action]))
-            obs, ended, score = next_obs, terminated or truncated, score + reward
-        return score
+    def __init__(self, q: nn.Module) -> None:
+        self.q, self.scores = q, deque(maxlen=20)
+
+    def publish(self, q: nn.Module) -> float:
+        self.q = q
+        return np.mean(self.scores or 0)
+
+    def report(self, *scores: float) -> nn.Module:
+        self.scores += scores
+        return self.q
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+@torch.no_grad()
+def act(replay: ShardedReplay, board: Board, stream: int, epsilon: float) -> None:
+    """Plays until it is cancelled. Each step's first priority is its TD error."""
+    env, rng = gymnasium.make("CartPole-v1"), np.random.default_rng(stream)
+    q, obs, score = ray.get(board.report.remote()), env.reset()[0], 0.0
+    while True:
+        values = q(torch.tensor(obs))
+        action = int(rng.integers(2) if rng.random() < epsilon else values.argmax())
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        target = reward + (0 if terminated else 0.99 * q(torch.tensor(next_obs)).max())
+        step = obs, action, reward, next_obs, terminated, truncated
+        replay.add(*step, stream=stream, priority=abs(target - values[action]))
+        obs, score = next_obs, score + reward
+        if terminated or truncated:
+            q, obs, score = ray.get(board.report.remote(score)), env.reset()[0], 0.0
 
 
 def main(args: argparse.Namespace) -> None:
@@ -51,29 +64,17 @@ def main(args: argparse.Namespace) -> None:
         sampler=mmreplay.Prioritized(normalize="batch"),
         rate_limit=RateLimit(min_size=1000, samples_per_insert=16, tolerance=20_000),
     ) as replay:
-        epsilons = np.geomspace(0.4, 0.02, args.actors)
-        actors = [Actor.remote(replay, stream, e) for stream, e in enumerate(epsilons)]
-        playing, scores = {actor.play.remote(q): actor for actor in actors}, []
-
-        def keep_playing(timeout: float | None) -> None:
-            for done in ray.wait(list(playing), timeout=timeout)[0]:
-                actor = playing.pop(done)
-                playing[actor.play.remote(q)] = actor
-                scores.append(ray.get(done))
-
-        while len(replay) < 1000:
-            keep_playing(None)
+        board, epsilons = Board.remote(q), np.geomspace(0.4, 0.02, args.actors)
+        actors = [act.remote(replay, board, stream, e) for stream, e in enumerate(epsilons)]
         with mmreplay.Prefetch(lambda: replay.sample(128, n_step=3, gamma=0.99)) as batches:
             for update, batch in zip(range(1, args.updates + 1), batches, strict=False):
                 replay.update_priorities(batch.ids, learn(q, target, to_torch(batch)))
                 optimizer.step()
-                keep_playing(0)
-                if update % 100 == 0:
+                if update % 100 == 0 or update == args.updates:
                     target.load_state_dict(q.state_dict())
-                if update % 500 == 0 or update == args.updates:
-                    print(f"update {update}: return {np.mean(scores[-20:] or 0):.0f}")
+                    print(f"update {update}: return {ray.get(board.publish.remote(q)):.0f}")
         for actor in actors:
-            ray.kill(actor)
+            ray.cancel(actor, force=True)
 
 
 if __name__ == "__main__":

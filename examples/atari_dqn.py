@@ -18,6 +18,7 @@ parser = dqn.parser(
 )
 parser.add_argument("--game", default="pong")
 args = parser.parse_args()
+args.folder /= args.game
 
 
 class Network(nn.Sequential):

@@ -15,7 +15,7 @@ parser.add_argument("folder", nargs="?", type=Path, default=Path("runs/offline")
 parser.add_argument("--epochs", type=int, default=10)
 args = parser.parse_args()
 
-store = args.folder / Path(args.dataset).name
+store = args.folder / "-".join(Path(args.dataset).resolve().parts[1:])[-200:]
 if not store.exists():
     print(mmreplay.import_dataset(args.dataset, store))
 

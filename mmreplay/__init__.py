@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mmreplay.batch import Batch as Batch
+    from mmreplay.datasets.blocks import Summary as Summary
     from mmreplay.datasets.exporting import export_dataset as export_dataset
     from mmreplay.datasets.importing import import_dataset as import_dataset
     from mmreplay.errors import DamageError as DamageError
@@ -43,6 +44,7 @@ _HOMES = {
     "Prioritized": "sampling.samplers",
     "Replay": "replay",
     "Stack": "storage.stacks",
+    "Summary": "datasets.blocks",
     "Uniform": "sampling.samplers",
     "export_dataset": "datasets.exporting",
     "import_dataset": "datasets.importing",

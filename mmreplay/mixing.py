@@ -226,6 +226,7 @@ class _FolderMix(Mix):
                     self.replays += (open_reader(path, 4, None, self._sampler),)
                     self._names.add(name)
                     moved = True
+            self._share_highest()
             return moved
 
     def _refresh_if_due(self) -> None:

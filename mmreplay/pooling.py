@@ -7,7 +7,8 @@ that cannot be drawn does not favour its others.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,9 +39,10 @@ class Order:
     proposals: int
     most: int  # to decode
     seed: int
+    drawn: list[int]  # without replacement, the ids not to give again
 
 
-Answer = tuple[int, Batch | None]  # how many proposals can be drawn, and the first `most` of them
+Answer = tuple[Array, Batch | None]  # the first rows that can be drawn, and when each was proposed
 
 
 def require_poolable(sampler: Sampler) -> Sampler:
@@ -64,19 +66,22 @@ def propose(replay: Replay, request: Request, order: Order) -> Answer:
     with handle.lock:
         store, masses = handle.store, None
         if not gauge(replay, request).mass:
-            return 0, None
+            return np.empty(0), None
         if isinstance(replay.sampler, Prioritized):
             masses = handle.selector.masses(store, rule=request.rule)
         ids = draws.draw(store.log, _ANY, order.proposals, rng, masses)
-        ids = ids[store.log.drawable(ids, request.rule)]
-        found, ids = len(ids), ids[: order.most]
-        if not found:
-            return 0, None
+        times = np.sort(rng.random(len(ids)))
+        kept = np.flatnonzero(store.log.drawable(ids, request.rule) & ~np.isin(ids, order.drawn))
+        if not request.replace:
+            kept = kept[np.sort(np.unique(ids[kept], return_index=True)[1])]
+        ids, times = ids[kept[: order.most]], times[kept[: order.most]]
+        if not len(ids):
+            return times, None
         relabelling = request.hindsight and Relabelling(store, request.hindsight, ids, rng)
         batch = request.read(store, ids, relabelling)
         batch.probabilities = np.ones(len(ids)) if masses is None else masses.masses(ids)
         batch.source = np.full(len(ids), order.store)
-        return found, batch
+        return times, batch
 
 
 def draw(
@@ -93,25 +98,27 @@ def draw(
     if not request.count:
         raise ArgumentError("batch_size: expected at least 1, got 0")
     parts: list[Batch] = []
-    seen: set[tuple[int, int]] = set()
+    drawn: list[list[int]] = [[] for _ in gauges]
     lacking, proposed, barren = request.count, 0, 0
     while lacking:
         if barren >= MAX_PROPOSALS:
             raise EmptyError(
-                f"cannot draw {request.count}: {barren:,} tries found no further transition with "
+                f"cannot draw {request.count}: {barren:,} tries found no other transition with "
                 "a successor, the older frames of its history, and a window as long as asked for"
             )
         wanted = min(
-            max(lacking, lacking * proposed // (request.count - lacking + 1)), MAX_PROPOSALS
+            max(lacking, lacking * proposed // (request.count - lacking + 1), barren), MAX_PROPOSALS
         )
         counts = rng.multinomial(wanted, masses / masses.sum()).tolist()
         seeds = rng.integers(2**63, size=len(counts)).tolist()
-        answers = ask([Order(k, n, lacking, seeds[k]) for k, n in enumerate(counts) if n])
+        answers = ask([Order(k, n, lacking, seeds[k], drawn[k]) for k, n in enumerate(counts) if n])
         before, proposed = lacking, proposed + wanted
-        for part in _first(answers, lacking, rng):
-            parts.append(part if request.replace else _unseen(part, seen))
-            lacking -= len(parts[-1])
-        barren = 0 if lacking < before else barren + (wanted if request.replace else 2**12 + wanted)
+        for part in _first(answers, lacking):
+            parts.append(part)
+            lacking -= len(part)
+            if not request.replace:
+                drawn[part.source[0]] += part.ids.reshape(len(part), -1)[:, 0].tolist()
+        barren = 0 if lacking < before else barren + wanted
 
     batch: Batch = joined(parts)
     own, batch.probabilities = batch.probabilities, None
@@ -121,22 +128,11 @@ def draw(
     return batch
 
 
-def _first(answers: list[Answer], count: int, rng: "np.random.Generator") -> list[Batch]:
-    """The first `count` of the proposals that can be drawn, were all in one random order."""
-    found = [number for number, _ in answers]
-    kept = found if sum(found) <= count else rng.multivariate_hypergeometric(found, count).tolist()
-    return [_rows(b, slice(n)) for (_, b), n in zip(answers, kept, strict=True) if b and n]
-
-
-def _rows(batch: Batch, which: Any) -> Batch:
-    return mapped(batch, lambda array: array[which])
-
-
-def _unseen(batch: Batch, seen: set[tuple[int, int]]) -> Batch:
-    firsts: Array = batch.ids if batch.mask is None else batch.ids[:, 0]
-    rows = {
-        key: row for row, key in enumerate(zip(batch.source.tolist(), firsts.tolist(), strict=True))
-    }
-    fresh = [row for key, row in rows.items() if key not in seen]
-    seen.update(rows)
-    return _rows(batch, np.array(fresh, np.int64))
+def _first(answers: list[Answer], count: int) -> list[Batch]:
+    """The `count` rows that were proposed first, over all stores."""
+    owners = np.repeat(np.arange(len(answers)), [len(times) for times, _ in answers])
+    order = np.argsort(np.concatenate([times for times, _ in answers]), kind="stable")
+    kept = np.bincount(owners[order[:count]], minlength=len(answers)).tolist()
+    return [
+        mapped(b, itemgetter(slice(n))) for (_, b), n in zip(answers, kept, strict=True) if b and n
+    ]

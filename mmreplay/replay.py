@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 
 from mmreplay import kernel, state, updates
 from mmreplay.batch import Batch
-from mmreplay.errors import CastError, EmptyError
+from mmreplay.errors import ArgumentError, CastError, EmptyError
 from mmreplay.handle import Handle
 from mmreplay.sampling import columns, episodes, samplers, views
 from mmreplay.sampling import priorities as priority_values
@@ -16,7 +16,7 @@ from mmreplay.sampling.epochs import Pass, checked_share
 from mmreplay.sampling.hindsight import Relabelling
 from mmreplay.sampling.options import ViewOptions, view_of
 from mmreplay.sampling.requests import Request, checked_window
-from mmreplay.sampling.runs import ids_of
+from mmreplay.sampling.runs import ids_of, runs_of
 from mmreplay.sampling.samplers import Sampler
 from mmreplay.storage.read_ahead import read_ahead
 from mmreplay.storage.store import Store
@@ -142,6 +142,8 @@ class Replay(Adding, Sampling):
         shuffle = true_or_false(shuffle, "shuffle")
         least = count if true_or_false(drop_last, "drop_last") else 1
         ids, part = checked_share(ids, part, self.added)
+        if part[1] > 1 and shuffle and rng is None:
+            raise ArgumentError("rng: the parts of a shuffled pass need the same seed")
         if not len(self):
             raise EmptyError("cannot make a pass: the store is empty")
 
@@ -165,7 +167,7 @@ class Replay(Adding, Sampling):
     def episodes(self, *, complete: bool = False) -> list[Episode]:
         """The runs held, oldest first; with `complete`, only those with their start and end."""
         with self._handle.lock:
-            found = episodes.episodes(self._handle.store, self.get, self._run_ids)
+            found = episodes.episodes(runs_of(self._handle.store), self.get, self._run_ids)
         return [episode for episode in found if episode.complete or not complete]
 
     def _run_ids(self, first: int, length: int) -> Ids:

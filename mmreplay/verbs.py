@@ -47,12 +47,12 @@ class Adding:
         """
         handle = self._handle
         with handle.lock:
-            if priority is not None or not handle.quick.add(
+            if priority is None and handle.quick.add(
                 obs, action, reward, next_obs, terminated, truncated, stream, extras, first
             ):
-                fields = obs, action, reward, next_obs, terminated, truncated, extras
-                steps = Steps(None, *fields, np.array([_stream(stream)]), first)
-                handle.append(steps, priority)
+                return
+        fields = obs, action, reward, next_obs, terminated, truncated, extras
+        handle.append(Steps(None, *fields, np.array([_stream(stream)]), first), priority)
 
     def add_batch(
         self,
@@ -77,11 +77,11 @@ class Adding:
         handle, step = self._handle, (obs, action, reward, next_obs, terminated, truncated)
         is_ordinary = priority is None and first is None and has_next_obs is None
         with handle.lock:
-            if not (is_ordinary and handle.quick.add_batch(*step, streams, mask, extras)):
-                count = count_steps(reward)
-                streams = distinct_streams(streams, count)
-                steps = Steps(count, *step, extras, streams, first, mask, has_next_obs)
-                handle.append(steps, priority)
+            if is_ordinary and handle.quick.add_batch(*step, streams, mask, extras):
+                return
+        count = count_steps(reward)
+        streams = distinct_streams(streams, count)
+        handle.append(Steps(count, *step, extras, streams, first, mask, has_next_obs), priority)
 
     def extend(
         self,

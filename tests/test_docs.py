@@ -1,6 +1,9 @@
 """The examples of the manual run, page by page, and its links lead somewhere."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -14,16 +17,16 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
-def test_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_examples_run_and_their_assertions_hold(page, tmp_path):
     source = "\n".join(examples(page))
     assert "assert" in source
-    exec(compile(source, page.name, "exec"), {})
+    env = os.environ | {"PYTHONPATH": str(ROOT), "RAY_ADDRESS": "local"}
+    subprocess.run([sys.executable, "-c", source], cwd=tmp_path, env=env, check=True, timeout=200)
 
 
 def test_links_lead_to_files_and_headings():
     for page in PAGES:
         for file, heading in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-            text = (page.parent / file if file else page).read_text()
+            text = (page.parent / file if file else page).read_text(errors="replace")
             titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
             assert heading in ["", *(title.lower().replace(" ", "-") for title in titles)], page

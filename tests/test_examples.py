@@ -55,12 +55,12 @@ def test_atari_resumes_with_its_whole_replay(tmp_path):
         "--batch-size=2",
     ]
     kill_after(100, "atari_dqn.py", tmp_path, *options)
-    saved = max(tmp_path.glob("checkpoint-*/model.pt")).parent
+    saved = max(tmp_path.glob("breakout/checkpoint-*/model.pt")).parent
     with mmreplay.open(saved / "replay", "r") as replay:
         held, screens = len(replay), replay.column("next_obs")
     output = finish("atari_dqn.py", tmp_path, *options, f"--steps={held + 10}")
     assert f"Resumed at step {held} with {held} transitions" in output
-    with mmreplay.open(tmp_path / "replay", "r") as replay:
+    with mmreplay.open(tmp_path / "breakout/replay", "r") as replay:
         assert len(replay) == held + 10 > 100
         assert np.array_equal(replay.column("next_obs", range(held)), screens)
         assert all(episode.ending for episode in replay.episodes()[:-1])  # none was cut in two

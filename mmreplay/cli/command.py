@@ -26,9 +26,14 @@ class CommandError(click.ClickException):
 class Program(click.Group):
     """Reports every failure without a traceback."""
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _usage_on_one_line():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with _usage_on_one_line():
+                return super().invoke(ctx)
         except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit):
             raise  # click ends the program
         except (Error, OSError) as error:
@@ -40,6 +45,17 @@ class Program(click.Group):
                 raise
             advice = "MMREPLAY_TRACEBACK=1 shows where"
             raise CommandError(f"{type(error).__name__}: {error} ({advice})") from error
+
+
+@contextmanager
+def _usage_on_one_line() -> Iterator[None]:
+    try:
+        yield
+    except click.UsageError as error:
+        if isinstance(error, click.exceptions.NoArgsIsHelpError) or error.ctx is None:
+            raise
+        line = f"{error.format_message()} (see `{error.ctx.command_path} --help`)"
+        raise click.UsageError(printable(line)) from error
 
 
 def _describe(error: Exception) -> str:

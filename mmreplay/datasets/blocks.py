@@ -31,7 +31,7 @@ class Summary:
     episodes: int = 0
     notes: list[str] = field(default_factory=list)
 
-    def note(self, text: str) -> None:
+    def _note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 

@@ -40,7 +40,7 @@ def read(job: Job) -> Iterator[Block]:
     table = flat.table_of(job, _load(job))
     count = job.total = len(table.terminated)
     if table.next_obs is None or not count:
-        job.summary.note(
+        job.summary._note(
             "Without next observations, a wrapped buffer's oldest row cannot be found."
         )
         yield from table.blocks(job)
@@ -51,7 +51,7 @@ def read(job: Job) -> Iterator[Block]:
     is_wrapped = not is_unwrapped and not ended[-1]  # the last slot runs on into the first
     # Where time limits are flagged too, a break without a flag can only be the join.
     if len(inner) == 1 and (is_wrapped or (ended[-1] and table.truncated.any())):
-        job.summary.note(
+        job.summary._note(
             "The buffer had wrapped; its oldest row is found by the break after the newest."
         )
         start = int(inner[0]) + 1
@@ -65,7 +65,7 @@ def read(job: Job) -> Iterator[Block]:
         yield from replace(table, **trees, **marks, starts_episode=False).blocks(job)
         return
     if is_wrapped or (len(inner) and not is_unwrapped):
-        job.summary.note(
+        job.summary._note(
             "The buffer may have wrapped at a row that cannot be found; rows are in slot order."
         )
     at = 0

@@ -26,7 +26,7 @@ def read(job: Job) -> Iterator[Block]:
         if is_version_2(file):
             if job.fields or job.max_episode_steps:
                 raise ArgumentError("`fields` and `max_episode_steps` do not apply to d3rlpy 2")
-            job.summary.note(
+            job.summary._note(
                 "Truncated and unfinished episodes look alike, and both are marked truncated."
             )
             for number in range(int(hdf5_tree(file["num_episodes"])[()])):

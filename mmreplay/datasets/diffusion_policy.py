@@ -34,7 +34,7 @@ def read(job: Job) -> Iterator[Block]:
                     f"columns of unequal length: {key!r} has {array.shape[0]} rows, not {count}"
                 )
             if array.shape[0] > count:
-                job.summary.note("Rows after the last episode's end are left out.")
+                job.summary._note("Rows after the last episode's end are left out.")
         roles = Roles(job, nested({k: _first_rows(a, count) for k, a in arrays.items()}))
         action, reward = roles.take("action", required=True), roles.take("reward")
         found = [roles.take(role) for role in ("terminated", "truncated")]
@@ -43,12 +43,14 @@ def read(job: Job) -> Iterator[Block]:
         if not obs:
             raise job.fail("it has no array beside the action")
         if "obs" not in job.fields:
-            job.summary.note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
+            job.summary._note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
         if reward is None:
-            job.summary.note("The file has no rewards, so all are 0.")
+            job.summary._note("The file has no rewards, so all are 0.")
         last = np.isin(np.arange(1, count + 1), offsets)
         if found[0] is None and found[1] is None:
-            job.summary.note("The file does not say how episodes end, so all are marked truncated.")
+            job.summary._note(
+                "The file does not say how episodes end, so all are marked truncated."
+            )
         extras = roles.given("extras") or {}
         yield from Table(
             obs, action, reward, ends[0], ends[1] | last & ~ends[0], extras=extras
@@ -70,7 +72,7 @@ def _arrays(job: Job, group: Any, files: jpeg2000.Files) -> Iterator[tuple[str, 
         ):
             yield key, array
         else:
-            job.summary.note(f"{key!r} is left out: it does not hold numbers.")
+            job.summary._note(f"{key!r} is left out: it does not hold numbers.")
 
 
 def _first_rows(array: Any, count: int) -> Lazy:

@@ -80,7 +80,7 @@ class _Checkpoint:
             small["terminal"] = flags(job, small["terminal"], "terminal")
             timeouts = self.timeouts()
             if timeouts is None:
-                job.summary.note(
+                job.summary._note(
                     "Time limits are stored as terminals, and cannot be told from them."
                 )
             small["/end"] = small["terminal"] | np.isin(np.arange(self.capacity), timeouts or [])
@@ -118,7 +118,7 @@ def _checkpoints(job: Job) -> list[_Checkpoint]:
     ]
     if all(checkpoint.cursor == checkpoint.capacity - 1 for checkpoint in found[:-1]):
         return found
-    job.summary.note(
+    job.summary._note(
         f"The checkpoints are overlapping copies of one ring; only {found[-1].suffix} is read."
     )
     return found[-1:]
@@ -152,11 +152,13 @@ def _zero_rows(rows: dict[str, Array], limit: int) -> int:
 def read(job: Job) -> Iterator[Block]:
     checkpoints = _checkpoints(job)
     job.total = sum(checkpoint.count for checkpoint in checkpoints)
-    job.summary.note(LOST_FINALS)
-    job.summary.note(
+    job.summary._note(LOST_FINALS)
+    job.summary._note(
         f"Observations are single frames; sample with history={checkpoints[0].padding + 1}."
     )
-    job.summary.note("Rewards are as Dopamine stored them, which by default is clipped to [-1, 1].")
+    job.summary._note(
+        "Rewards are as Dopamine stored them, which by default is clipped to [-1, 1]."
+    )
     series: list[list[_Checkpoint]] = []
     for checkpoint in checkpoints:
         if series and checkpoint.added - series[-1][-1].added == checkpoint.capacity:

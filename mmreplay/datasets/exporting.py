@@ -68,7 +68,7 @@ def export_dataset(
             format not in ("hdf5", "zarr")
             and not reader.column("is_first", [r.first for r in runs]).all()
         ):
-            summary.note("Some episodes lack their first steps, which this format cannot say.")
+            summary._note("Some episodes lack their first steps, which this format cannot say.")
         with (
             workspace(dest) as (stage, _),
             explained(f"write {dest}"),

@@ -34,7 +34,7 @@ def read(job: Job) -> Iterator[Block]:
         job.total = len(table.terminated)
         for block in table.blocks(job):
             if table.next_obs is not None and _runs_on_after_an_end(block):
-                job.summary.note(
+                job.summary._note(
                     "Some episodes end with the next one's first obs as their next_obs. That is "
                     "true in a maze, and false in a file saved from D4RL's qlearning_dataset."
                 )
@@ -51,7 +51,7 @@ def table_of(job: Job, arrays: dict[str, Any]) -> Table:
     obs, action = roles.take("obs", required=True), roles.take("action", required=True)
     reward = roles.take("reward", required="reward" not in job.fields)
     if reward is None:
-        job.summary.note("No key is the reward, so all are 0.")
+        job.summary._note("No key is the reward, so all are 0.")
     next_obs = roles.take_next_obs()
     found = {role: roles.take(role) for role in ("terminated", "truncated", "ends", "starts")}
     job.require_plausible(action)
@@ -81,7 +81,7 @@ def table_of(job: Job, arrays: dict[str, Any]) -> Table:
                 f"{job.path} has neither timeouts nor next observations, so nothing shows where "
                 "its episodes end. Pass the environment's time limit as `max_episode_steps`."
             )
-        job.summary.note(
+        job.summary._note(
             "The file does not mark time limits; `max_episode_steps` can."
             + (
                 ""
@@ -104,7 +104,7 @@ def _ends_as_flags(job: Job, ends: Any, count: int) -> Any:
             "nor increasing row numbers"
         )
     if count - 1 in offsets[-1:]:
-        job.summary.note(
+        job.summary._note(
             "Each episode end is taken to be the row after the last, which leaves one row over."
         )
     return np.isin(np.arange(1, count + 1), offsets)
@@ -131,7 +131,7 @@ def _extras(job: Job, roles: Roles, count: int, next_obs: Any) -> dict[str, Any]
         if all(is_numeric(array) and array.shape[:1] == (count,) for array in leaves(tree)):
             extras[key] = tree
         else:
-            job.summary.note(f"{key!r} is left out: it is not a number or array for each row.")
+            job.summary._note(f"{key!r} is left out: it is not a number or array for each row.")
     return extras
 
 

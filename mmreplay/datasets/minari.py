@@ -56,7 +56,7 @@ def read(job: Job) -> Iterator[Block]:
             if isinstance(about.get("env_spec"), str | bytes):
                 job.metadata["env_id"] = (json.loads(about["env_spec"]) or {}).get("id")
         if (table.terminated | table.truncated)[:-1].any():
-            job.summary.note("An episode with an end flag before its last step is split there.")
+            job.summary._note("An episode with an end flag before its last step is split there.")
         obs, action = without_text(job, table.obs), without_text(job, table.action)
         yield from replace(
             table, obs=obs, action=action, boxes_discrete=False, is_one_episode=True
@@ -136,7 +136,7 @@ def _with_images(job: Job, tree: Any, space: Any) -> Any:
 
 def write(source: Source, path: str, name: str) -> None:
     os.makedirs(f"{path}/data")
-    source.summary.note("Minari has no streams, priorities or metadata; extras are its infos.")
+    source.summary._note("Minari has no streams, priorities or metadata; extras are its infos.")
     lengths, actions = list[int](), list[int]()
     with new_file(f"{path}/data/{MAIN}") as file:
         for run, has_final in zip(source.runs, source.has_final, strict=True):
@@ -173,11 +173,11 @@ def _write_episode(
     is_short = not has_final and not source.replay.column("terminated", [run.last])[0]
     length = run.length - is_short
     if is_short:
-        source.summary.note(
+        source.summary._note(
             "A last step whose successor is unknown is dropped; the one before truncates."
         )
     elif not has_final:
-        source.summary.note("Where a terminal observation is unknown, zeros stand in for it.")
+        source.summary._note("Where a terminal observation is unknown, zeros stand in for it.")
     if not length:
         return 0
     group = file.create_group(f"episode_{number}")

@@ -15,7 +15,7 @@ def of(source: Source, field: str, key: str, extremes: list[int]) -> dict[str, A
     try:
         return _recorded(tree, source.replay.metadata[key])
     except (LookupError, TypeError, ValueError):  # the metadata is the user's, and may be anything
-        source.summary.note(
+        source.summary._note(
             "The spaces are inferred from the data, and may be unlike the environment's."
         )
     if isinstance(tree, Leaf) and extremes:
@@ -38,9 +38,14 @@ def _recorded(tree: Any, space: Any) -> dict[str, Any]:
         return {"type": "Tuple", "subspaces": items}
     if tuple(space["shape"]) != tree.shape:
         raise ValueError(space)
-    keys = {"Box": ("low", "high"), "Discrete": ("n", "start")}.get(space["type"])
-    if keys is None:
-        return _inferred(tree)
+    if space["type"] == "MultiBinary":
+        return {"type": "MultiBinary", "n": tree.shape[0] if len(tree.shape) == 1 else tree.shape}
+    bounds = {
+        "Box": ("low", "high"),
+        "Discrete": ("n", "start"),
+        "MultiDiscrete": ("nvec", "start"),
+    }
+    keys = bounds[space["type"]]
     head = {"type": space["type"], "dtype": tree.dtype.name, "shape": list(tree.shape)}
     return head | {key: np.broadcast_to(space[key], tree.shape).tolist() for key in keys}
 

@@ -39,7 +39,9 @@ def _frames_of(stacks: Array, stack: Stack) -> Array:
         return stacks[:, None]
     axis, shape = stack.axis + 1, stacks.shape
     if shape[axis] > stack.depth:
-        stacks = stacks.reshape(*shape[:axis], stack.depth, -1, *shape[axis + 1 :])
+        stacks = stacks.reshape(
+            *shape[:axis], stack.depth, shape[axis] // stack.depth, *shape[axis + 1 :]
+        )
     return np.moveaxis(stacks, axis, 1)
 
 

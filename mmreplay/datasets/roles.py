@@ -65,7 +65,7 @@ class Roles:
             keys = self._only(role, self._usual(role))
             found = self.left.pop(keys[0]) if keys else None
             if role == "terminated" and keys and _is_second_choice(keys[0]):
-                job.summary.note(
+                job.summary._note(
                     f"{keys[0]!r} is taken to mean terminated, unless it marks every truncation."
                 )
                 self.terminated_is_done = True

@@ -76,7 +76,7 @@ class Table:
             known = ~ends | self.is_one_episode
             known[-1:] = has_final
             if not known.all():
-                job.summary.note(LOST_FINALS)
+                job.summary._note(LOST_FINALS)
         step = block_rows(row_bytes((self.obs, self.obs, self.action, self.extras)))
         for low in range(0, count, step):
             rows = slice(low, min(low + step, count))

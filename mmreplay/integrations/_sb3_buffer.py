@@ -1,8 +1,10 @@
 """A Stable-Baselines3 replay buffer over a store, which is opened only when it is first used."""
 
 import errno
+import glob
 import inspect
 import os
+import shutil
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -49,6 +51,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         path: _Path = None,
         resume: bool = False,
         snapshots: _Path = None,
+        keep_snapshots: int | None = None,
         n_steps: int = 1,
         gamma: float = 0.99,
         sampler: Sampler | None = None,
@@ -69,6 +72,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._snapshots = self._path and self._path + ".snapshots"
         if snapshots is not None:
             self._snapshots = absolute_path(snapshots, "snapshots")
+        self._keep = (
+            None if keep_snapshots is None else whole_number(keep_snapshots, "keep_snapshots", 1)
+        )
         self._sampler = sampler or Uniform()
         self._options = {"codec": codec, "commit_every": commit_every, "threads": threads}
         # The model has just seeded NumPy's global generator. Its state is read, and not advanced.
@@ -192,12 +198,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 )
             source = f"{self._snapshots}/{self.replay.added:012d}-{os.urandom(4).hex()}"
             self.replay.snapshot(source)
+            if self._keep:
+                pattern = f"{glob.escape(self._snapshots)}/{'[0-9]' * 12}-{'[0-9a-f]' * 8}"
+                others = sorted(set(glob.glob(pattern)) - {source}, key=os.path.getmtime)
+                for old in others[::-1][self._keep - 1 :]:
+                    shutil.rmtree(old)
         return vars(self) | {"_source": source, "_opened": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         name, folders = os.path.basename(state["_source"]), [os.path.dirname(state["_source"])]
-        own = _buffer_being_replaced()
+        own, self._path = _buffer_being_replaced(), None  # a mere copy never writes to the store
         if own is not None:  # a model keeps its own store and settings, whoever saved this
             self.__dict__.update(vars(own) | {"_rng": self._rng, "_opened": None})
             folders += filter(None, [own._snapshots])
@@ -220,7 +231,13 @@ def _buffer_being_replaced() -> ReplayBuffer | None:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not OffPolicyAlgorithm.load_replay_buffer.__code__:
         frame = frame.f_back
-    found = frame and frame.f_locals["self"].replay_buffer
+    model = frame.f_locals["self"] if frame else None
+    found = model and model.replay_buffer
+    if model and found is None and issubclass(model.replay_buffer_class, ReplayBuffer):
+        both = model.observation_space, model.action_space
+        return ReplayBuffer(
+            model.buffer_size, *both, n_envs=model.n_envs, **model.replay_buffer_kwargs
+        )
     return found if isinstance(found, ReplayBuffer) else None
 
 

@@ -219,7 +219,7 @@ def _entry(info: Mapping[str, Any], key: str, default: Any) -> Any:
     if key not in info and default is _REQUIRED:
         raise ArgumentError(
             f"info_keys: this step's info has no {key!r}, so the step was not stored. "
-            f"info_keys={{{key!r}: 0}} stores 0 in such steps."
+            f"info_keys={{{key!r}: 0.0}} stores that in such steps."
         )
     return info.get(key, default)
 

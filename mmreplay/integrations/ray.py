@@ -2,9 +2,9 @@
 
 import atexit
 import os
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any, Self, Unpack
@@ -17,8 +17,10 @@ from mmreplay.errors import ArgumentError, CastError, needs
 from mmreplay.replay import Replay
 from mmreplay.sampling import priorities as priority_values
 from mmreplay.sampling import samplers
+from mmreplay.sampling.episodes import Episode, episodes
 from mmreplay.sampling.options import ViewOptions
 from mmreplay.sampling.requests import Request
+from mmreplay.sampling.runs import runs_of
 from mmreplay.schema import build
 from mmreplay.storage.staging import require_vacant
 from mmreplay.values import (
@@ -39,7 +41,7 @@ with needs("mmreplay[ray]"):
 from mmreplay.integrations._ray import cluster, reading
 from mmreplay.integrations._ray.client import Client, Settings
 from mmreplay.integrations._ray.limiter import RateLimit
-from mmreplay.integrations._ray.shard import Shard, Update
+from mmreplay.integrations._ray.shard import Shard
 
 __all__ = ["RateLimit", "ShardedReplay"]
 
@@ -108,7 +110,7 @@ class ShardedReplay(Adding, Sampling):
             raise
         self._attach(Settings(path, actors, names, sampler, rate_limit, timeout), rng)
         self._is_original = True
-        atexit.register(_close_at_exit, weakref.ref(self))
+        atexit.register(self._close_at_exit)
 
     def _attach(self, settings: Settings, rng: "np.random.Generator") -> None:
         self._handle, self._rng, self._is_original = Client(settings), rng, False
@@ -142,20 +144,30 @@ class ShardedReplay(Adding, Sampling):
                 own = (ids >= 0) & (ids % self.shards == k)
                 if own.any() and (isinstance(values, dict) or client.has_room(k)):
                     link.make_room(patience)
-                    link.post(Update(ids[own] // self.shards, _rows(values, own), link.life))
+                    link.post_update(ids[own] // self.shards, _rows(values, own))
 
     def commit(self) -> None:
         """Returns when all that this handle has written is durable, and all that shards have."""
-        if self._metadata and self._metadata[0] != self._metadata[1]:
-            self.metadata = self._metadata[0]
-        self._handle.commit(self._handle.patience())
+        try:
+            if self._metadata and state.copy_of_metadata(self._metadata[0]) != self._metadata[1]:
+                self.metadata = self._metadata[0]
+        finally:  # unusable metadata must not cost the rows
+            self._handle.commit(self._handle.patience())
 
     def snapshot(self, dest: str | os.PathLike[str]) -> None:
         """Commits, and has each shard make a snapshot under `dest` on its own node."""
-        dest, names = absolute_path(dest, "dest"), self._handle.settings.names
+        dest, client = absolute_path(dest, "dest"), self._handle
+
+        def calls(step: Callable[[Replay, str], None]) -> dict[int, tuple[Any, ...]]:
+            return {k: (step, f"{dest}/{name}") for k, name in enumerate(client.settings.names)}
+
         self.commit()
-        for step in (lambda _, path: require_vacant(path), Replay.snapshot):
-            self._handle.each("call", {k: (step, f"{dest}/{n}") for k, n in enumerate(names)})
+        client.each("call", calls(lambda _, path: require_vacant(path)))
+        try:
+            client.each("call", calls(Replay.snapshot))
+        except BaseException:
+            client.answers("call", calls(lambda _, path: shutil.rmtree(path, ignore_errors=True)))
+            raise
 
     def clear(self) -> None:
         """Drops every transition, and commits."""
@@ -167,14 +179,19 @@ class ShardedReplay(Adding, Sampling):
         client = self._handle
         if client.closed:
             return
-        try:
-            self.commit()
+        with ExitStack() as stack:
             if self._is_original:
-                client.each("close", dict.fromkeys(range(self.shards), ()))
-        finally:
-            client.close()
-            for actor in client.settings.actors if self._is_original else ():
-                ray.kill(actor)
+                atexit.unregister(self._close_at_exit)
+                for actor in client.settings.actors:
+                    stack.callback(ray.kill, actor)
+            stack.callback(client.close)
+            if self._is_original:
+                stack.callback(client.answers, "close", dict.fromkeys(range(self.shards), ()))
+            self.commit()
+
+    def _close_at_exit(self) -> None:
+        if ray.is_initialized():
+            self.close()
 
     def get(self, ids: Any, **view: Unpack[ViewOptions]) -> Batch:
         """As `Replay`'s, like the methods below."""
@@ -187,6 +204,38 @@ class ShardedReplay(Adding, Sampling):
         read = partial(Replay.get_sequences, length=length, cross_runs=cross_runs, **view)
         batch: Batch = reading.routed_ids(self._handle, as_ids(ids), read)
         return batch
+
+    def epochs(
+        self,
+        batch_size: int,
+        *,
+        passes: int = 1,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        rng: Any = None,
+        full_windows: bool = False,
+        **view: Unpack[ViewOptions],
+    ) -> Iterator[Batch]:
+        request = Request(
+            whole_number(batch_size, "batch_size", 1), True, 0, None, view, full_windows, None
+        )
+        order = (self._rng if rng is None else state.as_generator(rng)) if shuffle else None
+        for _ in range(whole_number(passes, "passes", 1)):
+            for ids in reading.one_pass(
+                self._handle, self._on_all(attrgetter("ids")), request, order
+            ):
+                if len(ids) == request.count or not drop_last:
+                    yield self.get(ids, **view)
+
+    def episodes(self, *, complete: bool = False) -> list[Episode]:
+        def walk(first: int, length: int) -> Ids:
+            return self.get_sequences(first, length, fields=()).ids.ravel()
+
+        found = []
+        for k, runs in enumerate(self._on_all(lambda replay: runs_of(replay._handle.store))):
+            ends = {end: runs[end] * self.shards + k for end in ("first", "last")} if runs else {}
+            found += episodes(runs and runs | ends, self.get, walk)
+        return sorted((e for e in found if e.complete or not complete), key=attrgetter("first_id"))
 
     def offset(self, ids: Any, k: Any) -> Ids:
         ids, steps = broadcast_ids(as_ids(ids), as_ids(k, "k"))
@@ -231,6 +280,19 @@ class ShardedReplay(Adding, Sampling):
     @property
     def added(self) -> int:
         return int(sum(self._on_all(attrgetter("added"))))
+
+    @property
+    def capacity(self) -> int | None:
+        shares = self._on_all(attrgetter("capacity"))
+        return None if None in shares else sum(shares)
+
+    @property
+    def total_mass(self) -> float:
+        return float(sum(self._on_all(attrgetter("total_mass"))))
+
+    @property
+    def closed(self) -> bool:
+        return self._handle.closed
 
     @property
     def shards(self) -> int:
@@ -294,8 +356,3 @@ def _stats(replay: Replay) -> dict[str, Any]:
 def _set_metadata(replay: Replay, metadata: dict[str, Any]) -> None:
     replay.metadata = metadata
     replay.commit()
-
-
-def _close_at_exit(reference: "weakref.ref[ShardedReplay]") -> None:
-    if (replay := reference()) is not None and ray.is_initialized():
-        replay.close()

@@ -118,6 +118,8 @@ class ReplayDataset(torch.utils.data.IterableDataset):
                 torch.distributed.get_rank(),
                 torch.distributed.get_world_size(),
             )
+        if (batches or 0) % self._ranks:
+            raise ArgumentError(f"batches: {self._ranks} ranks cannot share {batches} equally")
         if epoch and seed is None and self._ranks > 1:
             raise ArgumentError("seed: distributed ranks need the same one to split an epoch")
         self._shared = torch.zeros(3, dtype=torch.int64).share_memory_()  # persistent workers too

@@ -11,7 +11,7 @@ cdef size_t pack_frame(const uint8_t *frame, size_t size, uint8_t *out, size_t l
         packer = packers.pop() if packers else zstandard.ZstdCompressor(1)
         record = packer.compress(PyMemoryView_FromMemory(<char *> frame, size, PyBUF_READ))
         packers.append(packer)
-    except MemoryError:
+    except BaseException:  # the frame is stored another way
         return MM_TOO_BIG
     if <size_t> len(record) > limit:
         return MM_TOO_BIG
@@ -28,7 +28,7 @@ cdef bint unpack_frame(const uint8_t *record, size_t record_size, uint8_t *frame
         unpacker = unpackers.pop() if unpackers else zstandard.ZstdDecompressor()
         unpacked = unpacker.decompress(view)
         unpackers.append(unpacker)
-    except zstandard.ZstdError:
+    except BaseException:
         return False
     if <size_t> len(unpacked) == size:
         memcpy(frame, <char *> unpacked, size)

@@ -6,8 +6,7 @@ from typing import Any, Literal, Unpack
 
 from mmreplay.batch import Batch
 from mmreplay.sampling.options import ViewOptions
-from mmreplay.sampling.runs import ENDINGS, runs_of
-from mmreplay.storage.store import Store
+from mmreplay.sampling.runs import ENDINGS, Runs
 from mmreplay.values import Ids
 
 
@@ -46,9 +45,8 @@ class Episode:
 
 
 def episodes(
-    store: Store, get: Callable[..., Batch], walk: Callable[[int, int], Ids]
+    runs: Runs | None, get: Callable[..., Batch], walk: Callable[[int, int], Ids]
 ) -> list[Episode]:
-    runs = runs_of(store)
     if runs is None:
         return []
     totals = runs["return"]

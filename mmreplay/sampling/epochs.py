@@ -16,8 +16,10 @@ BLOCK_ROWS = 1 << 16
 FEISTEL_ROUNDS = 6
 
 
-def shuffled(count: int, rng: "Generator") -> Iterator[Ids]:
-    """0 to count - 1 in a random order, in blocks. A Feistel network permutes large counts."""
+def blocks(count: int, rng: "Generator | None") -> Iterator[Ids]:
+    """0 to count - 1, in a random order if there is an `rng`. A Feistel network permutes many."""
+    if rng is None:
+        return (np.arange(at, min(at + BLOCK_ROWS, count)) for at in range(0, count, BLOCK_ROWS))
     if count <= BLOCK_ROWS:
         return iter([rng.permutation(count)])
     return _feistel(count, rng.integers(2**64, size=FEISTEL_ROUNDS, dtype=np.uint64))
@@ -62,11 +64,8 @@ class Pass:
     def __init__(
         self, ids: range, rng: "Generator | None", size: int, part: tuple[int, int]
     ) -> None:
-        self._first, self._size, count = ids.start, size, len(ids)
-        in_order = (
-            np.arange(at, min(at + BLOCK_ROWS, count)) for at in range(0, count, BLOCK_ROWS)
-        )
-        self._blocks = _share(in_order if rng is None else shuffled(count, rng), size, part)
+        self._first, self._size = ids.start, size
+        self._blocks = _share(blocks(len(ids), rng), size, part)
         self._waiting = np.empty(0, np.int64)
 
     def take(self, log: kernel.Log, rule: kernel.Rule) -> Ids:

@@ -87,8 +87,9 @@ class Priorities:
         self._is_own |= own
 
     def raise_highest(self, store: Store, highest: float) -> None:
-        """For a reader: the rows that it finds from now on get this, unless they have their own."""
-        self.tree(store)
+        """The rows that the tree meets from now on get this, unless they have their own."""
+        if self._tree is not None:
+            self.tree(store)
         self._is_own |= highest > self.highest
         self.highest = max(self.highest, highest)
 

@@ -37,3 +37,10 @@ def test_a_closed_pipe_is_quiet(spawn, store):
     child = spawn("info", store, stdout=writing, without=("gymnasium", "ale_py"))
     os.close(writing)
     assert child.communicate(timeout=60)[1] == ""
+
+
+@pytest.mark.parametrize("arguments", [["--what"], ["what"], ["info"], ["view", "x", "--port=a"]])
+def test_a_wrong_call_gets_one_line(cli, arguments):
+    (line,) = cli(*arguments, status=2).stderr.splitlines()
+    assert line.startswith("Error: ")
+    assert line.endswith(" --help`)")

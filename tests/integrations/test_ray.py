@@ -1,10 +1,10 @@
 """ShardedReplay on a real Ray cluster of two nodes. Shards start slowly, so tests share them."""
 
+import dataclasses
 import os
 import signal
 import threading
 import time
-from operator import attrgetter
 
 import gymnasium
 import numpy as np
@@ -21,26 +21,26 @@ from mmreplay.integrations.ray import RateLimit, ShardedReplay
 from tests.support import ROOT, assert_same, moving_frames, run
 
 pytestmark = pytest.mark.xdist_group("ray")
+SMALL = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_dashboard": False}
 
 
 @pytest.fixture(scope="module")
-def nodes():
+def cluster():
     with pytest.MonkeyPatch.context() as patch, keeping_local():
         patch.setenv("PYTHONPATH", str(ROOT))
-        small = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_dashboard": False}
-        cluster = Cluster(initialize_head=True, head_node_args=small)
-        second = cluster.add_node(**small)
+        cluster = Cluster(initialize_head=True, head_node_args=SMALL)
+        cluster.add_node(**SMALL)
         ray.init(cluster.address, log_to_driver=False)
-    yield cluster.head_node.node_id, second.node_id
+    yield cluster
     ray.shutdown()
     cluster.shutdown()
 
 
 @pytest.fixture(scope="module")
-def shared(nodes, tmp_path_factory):
+def shared(cluster, tmp_path_factory):
     options = {"sampler": mmreplay.Prioritized(1, 0), "seed": 0, "commit_every": None}
     options["schema"] = {"extras": {"h": mmreplay.Field(mutable=True)}}
-    with ShardedReplay(tmp_path_factory.mktemp("shards"), 3, nodes=nodes, **options) as replay:
+    with ShardedReplay(tmp_path_factory.mktemp("shards"), 3, **options) as replay:
         yield replay
 
 
@@ -101,6 +101,11 @@ def test_it_holds_what_one_store_holds(sharded, new, tmp_path):
         assert_same(replay.priorities(got.ids), single.priorities(wanted.ids))
         assert_same(replay.column("is_first", got.ids), single.column("is_first", wanted.ids))
         assert_same(replay.remaining(got.ids), single.remaining(wanted.ids))
+        assert sorted(
+            (e.stream, e.ending or "", *e.get().action) for e in replay.episodes()
+        ) == sorted((e.stream, e.ending or "", *e.get().action) for e in single.episodes())
+        passed = np.concatenate([batch.action for batch in replay.epochs(100, fields="action")])
+        assert sorted(passed) == sorted(wanted.action[wanted.has_next_obs])
         assert (len(replay), replay.metadata) == (len(single), {"note": "kept"})
 
     got = by_action(sharded)
@@ -219,7 +224,7 @@ def test_two_handles_on_one_stream_get_a_warning(sharded):
             handle.commit()
 
 
-def test_rate_limit_snapshot_restore_and_resume(nodes, path, tmp_path):
+def test_rate_limit_snapshot_restore_and_resume(cluster, path, tmp_path):
     limit = RateLimit(min_size=10, samples_per_insert=2, tolerance=20)
     with ShardedReplay(path, 2, capacity=25, rate_limit=limit, timeout=0.2) as replay:
         envs = RecordVector(gymnasium.make_vec("CartPole-v1", 2), replay)
@@ -236,6 +241,7 @@ def test_rate_limit_snapshot_restore_and_resume(nodes, path, tmp_path):
         replay.sample(40)
         with pytest.raises(TimeoutError, match=r"sampling waits for more inserts.*40 sampled"):
             replay.sample(1)
+        replay.metadata["mean"] = np.zeros(3)
         replay.snapshot(tmp_path / "snapshot")
         with pytest.raises(FileExistsError):
             replay.snapshot(tmp_path / "snapshot")
@@ -255,16 +261,47 @@ def test_rate_limit_snapshot_restore_and_resume(nodes, path, tmp_path):
         replay.commit()
         os.kill(replay.stats()["shards"][0]["pid"], signal.SIGKILL)
         assert replay.added == 21  # a restart does not restore again
-        assert replay._on_all(attrgetter("capacity")) == [13, 12]
+        assert replay.capacity == 25
     os.rename(path / "shard-001-of-002", tmp_path / "elsewhere")
     with pytest.raises(FileNotFoundError, match="shard-001-of-002"):
         ShardedReplay(path)
 
 
+def test_an_idle_handle_sends_its_last_steps(sharded):
+    idle, deadline = ray.cloudpickle.loads(ray.cloudpickle.dumps(sharded)), time.monotonic() + 30
+    play(idle, 11, range(5))
+    while len(sharded) < 5:
+        assert time.monotonic() < deadline
+
+
+def test_threads_share_a_limited_handle_and_a_lost_node_costs_only_its_shard(cluster, path):
+    with keeping_local():
+        extra = cluster.add_node(**SMALL)
+    options = {"rate_limit": RateLimit(4, 1, 20), "sampler": mmreplay.Prioritized(), "timeout": 30}
+    replay = ShardedReplay(path, nodes=[cluster.head_node.node_id, extra.node_id], **options)
+    writer = threading.Thread(
+        target=lambda: [replay.add(t, 0, 0.0, t, False, stream=t % 2) for t in range(200)]
+    )
+    writer.start()
+    for _ in range(20):
+        replay.update_priorities(replay.sample(9).ids, 2.0)
+    writer.join()
+    assert len(replay) == 200
+
+    cluster.remove_node(extra)
+    replay._handle.settings = dataclasses.replace(replay._handle.settings, timeout=1, limit=None)
+    with pytest.warns(RuntimeWarning, match="shard-001"):
+        assert set(replay.sample(9).streams) == {0}
+        replay.add(0, 0, 0.0, 0, False)
+        with pytest.raises(TimeoutError, match="shard-001"):
+            replay.close()
+    assert len(mmreplay.open(path / "shard-000-of-002", "r")) == 101
+
+
 def test_the_example_learns_on_a_local_ray_that_listens_on_loopback_alone(tmp_path):
     code = """
         import runpy, psutil
-        sys.argv = ["apex.py", sys.argv[1], "--updates=30", "--actors=1", "--shards=1"]
+        sys.argv = ["apex.py", sys.argv[1], "--updates=200", "--actors=1", "--shards=1"]
         runpy.run_path("examples/apex.py", run_name="__main__")
         own = [psutil.Process(), *psutil.Process().children(recursive=True)]
         print({c.laddr.ip.removeprefix("::ffff:") for p in own if p.is_running()
@@ -272,7 +309,7 @@ def test_the_example_learns_on_a_local_ray_that_listens_on_loopback_alone(tmp_pa
     env = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/examples", "RAY_ADDRESS": "local"}
     *progress, listening = run(code, tmp_path, env=env).splitlines()
     assert listening == "{'127.0.0.1'}"
-    assert "update 30" in progress[-1]
+    assert "update 200" in progress[-1]
     with mmreplay.open(tmp_path / "shard-000-of-001", "r") as shard:
         assert len(shard) >= 1000
         assert len(set(shard.priorities())) > 100

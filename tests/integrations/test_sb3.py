@@ -1,5 +1,6 @@
 """The Stable-Baselines3 adapter, against the library's own buffers and algorithms."""
 
+import copy
 import shutil
 
 import gymnasium
@@ -172,6 +173,16 @@ def test_a_new_experiment_from_an_old_checkpoint_keeps_to_its_own_store(path, tm
     third = dqn(tmp_path / "third", snapshots=tmp_path / "moved")
     third.load_replay_buffer(tmp_path / "buffer")
     assert np.array_equal(held(third), held(old)[:12])
+
+
+def test_a_copy_leaves_the_store_alone_and_old_snapshots_can_be_dropped(path):
+    model = dqn(path, keep_snapshots=2).learn(8)
+    for _ in range(4):
+        twin = copy.deepcopy(model.replay_buffer)
+    model.learn(8)
+    twin.add(np.zeros((1, 4)), np.zeros((1, 4)), np.zeros(1), [0], [False], [{}])
+    assert (twin.size(), len(held(model))) == (9, 16)
+    assert len(list(path.with_suffix(".snapshots").iterdir())) == 2
 
 
 def test_the_models_seed_fixes_the_draws():

@@ -209,3 +209,13 @@ def test_rows_between_strides_take_no_part_in_priorities(new):
     replay.update_priorities([10, 20, 21, 30], [1, 1, 50, 2])
     ids, counts = starts(replay, 5, stride=10)
     assert ids.tolist() == [10, 20, 30] and chisquare(counts, [750, 750, 1500]).pvalue > 0.001
+
+
+def test_the_parts_of_a_pass_hold_each_id_once(new):
+    replay = new()
+    add_episode(replay, range(101))
+    parts = [replay.epochs(7, rng=3, ids=range(10, 90), part=(k, 3)) for k in range(3)]
+    assert sorted(i for part in parts for batch in part for i in batch.ids) == list(range(10, 90))
+    for options in ({"part": (0, 2)}, {"part": (2, 2), "rng": 0}, {"ids": range(101)}):
+        with pytest.raises(mmreplay.Error):
+            replay.epochs(7, **options)

@@ -53,7 +53,7 @@ def portably(call: Callable[[], object]) -> object:
 
 def after_pauses(call: Callable[[], object]) -> float:
     """As between a learner's steps: the helper threads have gone to sleep."""
-    return statistics.median(time.sleep(0.001) or seconds(call) for _ in range(100))
+    return statistics.median(time.sleep(0.001) or seconds(call) for _ in range(50))
 
 
 def sampling(folder: Path, recording: Play, count: int) -> dict[str, float]:
@@ -64,7 +64,9 @@ def sampling(folder: Path, recording: Play, count: int) -> dict[str, float]:
             calls[f"{layout}, {name}"] = partial(reader.sample, count)
     calls["portable kernel, one thread"] = partial(portably, calls["channel-first, one thread"])
     times = race(calls, 1024 // count, rounds=15)
-    return times | {"all threads, after a pause": after_pauses(calls["channel-first, all threads"])}
+    for name in ("one thread", "all threads"):
+        times[f"{name}, after a pause"] = after_pauses(calls[f"channel-first, {name}"])
+    return times
 
 
 def main() -> None:

@@ -1,12 +1,13 @@
 """One handle's side of the shards: steps that wait to be sent, and who answers."""
 
 import math
-import time
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import ray
 
 from mmreplay import kernel, updates
 from mmreplay.errors import ClosedError, WaitError, warn
@@ -21,7 +22,7 @@ from mmreplay.storage.rows import Steps
 
 PARCEL_ROWS = 256
 PARCEL_BYTES = 4 << 20
-PARCEL_SECONDS = 0.25  # an older parcel goes with the next write
+PARCEL_SECONDS = 0.25
 ANSWER_SECONDS = 3.0  # a shard that takes longer is left out of a draw
 
 
@@ -46,7 +47,8 @@ class Client:
         self.closed = False
         self._links = [Link(*pair) for pair in zip(settings.actors, settings.names, strict=True)]
         self._packers: list[Packer] = []
-        self._allowed, self._due = 0, 0.0  # rows until the next look round, and its time
+        self._allowed, self._highest = 0, 0.0  # rows until the next parcel; priority of any shard
+        self._timer: threading.Timer | None = None
         self._silent: dict[int, Any] = {}  # the shards left out, each with a call not yet answered
 
     @property
@@ -61,7 +63,7 @@ class Client:
     def add(self, *step: Any) -> bool:
         """As the kernel's."""
         stream, first = step[6], step[8]
-        if self._allowed <= 0 or type(stream) is not int or time.monotonic() > self._due:
+        if self._allowed <= 0 or type(stream) is not int or not self._timer:
             return False
         packer = self._packers[stream % len(self._packers)]
         if first is not None or not packer.appender.add(*step):
@@ -75,8 +77,8 @@ class Client:
         return False
 
     def append(self, steps: Steps, priority: Any) -> None:
+        patience, count = self.patience(), len(self.links)
         with self.lock:
-            patience, count = self.patience(), len(self.links)
             if not self._packers:
                 header = self.links[0].call(patience, "agree", None)
                 rows, columns = Packer(header).lay_out(steps)
@@ -84,32 +86,41 @@ class Client:
                     return
                 header = self.links[0].call(patience, "agree", columns)
                 self._packers = [Packer(replace(header)) for _ in range(count)]
-            rows, _ = self._packers[0].lay_out(steps)
-            priorities = np.full(len(rows.flags), np.nan, np.float32)
-            if priority is not None:
-                samplers.prioritized(self.settings.sampler, "priority")
-                priorities[rows.chosen] = updates.priorities_of(priority, steps, rows)
-            is_large = any(p.appender.pending_size > PARCEL_BYTES for p in self._packers)
-            if self._allowed <= 0 or is_large or time.monotonic() > self._due:
-                self._look_round(patience)
-            homes = rows.streams[rows.chosen] % count
+        rows, _ = self._packers[0].lay_out(steps)
+        priorities = np.full(len(rows.flags), np.nan, np.float32)
+        if priority is not None:
+            samplers.prioritized(self.settings.sampler, "priority")
+            priorities[rows.chosen] = updates.priorities_of(priority, steps, rows)
+        if self._allowed <= 0 or any(p.appender.pending_size > PARCEL_BYTES for p in self._packers):
+            self._allowed = 0
+            self.send(patience)
+            self._allowed = self._credit(patience)
+        homes = rows.streams[rows.chosen] % count
+        with self.lock:
             for home in set(homes.tolist()):
-                self._packers[home].put(
-                    replace(rows, chosen=rows.chosen[homes == home]), priorities
-                )
+                own = replace(rows, chosen=rows.chosen[homes == home])
+                self._packers[home].put(own, priorities)
             self._allowed -= len(homes)
+            if self._timer is None:
+                self._timer = threading.Timer(PARCEL_SECONDS, self._send_leftovers)
+                self._timer.daemon = True
+                self._timer.start()
 
-    def _look_round(self, patience: Patience) -> None:
-        """Sends what waits, and learns how many more rows the rate limit allows."""
-        self._allowed, limit = 0, self.settings.limit
-        self.send(patience)
-        allowed = PARCEL_ROWS
+    def _credit(self, patience: Patience) -> int:
+        """Waits for the rate limit, without the lock: a sampling thread needs that."""
+        limit = self.settings.limit
         while limit and limit.samples_per_insert:
             counts = self.counts(limit, self.statuses(patience))
-            if allowed := min(counts.inserts(), PARCEL_ROWS):
-                break
+            if counts.inserts():
+                return min(counts.inserts(), PARCEL_ROWS)
             patience.wait(counts.why_not_insert())
-        self._allowed, self._due = allowed, time.monotonic() + PARCEL_SECONDS
+        return PARCEL_ROWS
+
+    def _send_leftovers(self) -> None:
+        with self.lock:
+            self._timer, self._allowed = None, 0  # so the next write sets another timer
+            if not self.closed and ray.is_initialized():
+                self.send(None)
 
     def send(self, patience: Patience | None, skipped: Iterable[int] = ()) -> None:
         """Sends the rows that wait. Without `patience`, it does not wait for room."""
@@ -128,10 +139,19 @@ class Client:
                 link.drain(patience)
 
     def commit(self, patience: Patience) -> None:
+        """A shard that fails does not keep the others from committing."""
+        errors: list[Exception] = []
         with self.lock:
-            self.send(patience)
+            self.send(None)
             for link, begun in [(link, link.begin_commit()) for link in self.links]:
-                link.commit(patience, begun)
+                for _ in range(2):  # a refusal of one message is raised once, and the rest go on
+                    try:
+                        link.commit(patience, begun)
+                        break
+                    except Exception as error:
+                        errors.append(error)
+        if errors:
+            raise errors[0]
 
     def each(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Calls these shards at once, after this handle's writes, and waits out any restart."""
@@ -159,35 +179,43 @@ class Client:
     def statuses(self, patience: Patience, request: Request | None = None) -> dict[int, Status]:
         """Of the shards that answer, and of one at least. They count this handle's own writes."""
         while True:
-            for k, probe in list(self._silent.items()):
-                try:
-                    result(probe, 0)
-                    self._silent.pop(k, None)
-                except DOWN as error:
-                    if not isinstance(error, TimeoutError):
-                        self._silent[k] = self.links[k].actor.status.remote()
+            for k in list(self._silent):
+                self._listen_for(k)
             # Ray keeps one caller's calls in order. A thread that has the lock may wait for this.
             if self.lock.enter_if_free():
                 try:
                     self.send(None, [k for k in range(len(self.links)) if not self.has_room(k)])
                 finally:
                     self.lock.__exit__()
-            asked = {k: (request,) for k in range(len(self.links)) if k not in self._silent}
+            asked = {
+                k: (request, self._highest) for k in range(len(self.links)) if k not in self._silent
+            }
             found: dict[int, Status] = self.answers("status", asked)
             for k, status in found.items():
-                self.links[k].life = status.life
+                self.links[k].heard(status.life)
+                self._highest = max(self._highest, status.highest)
             if found:
                 return found
             patience.wait(f"no shard of {self.settings.path} answers")
 
     def has_room(self, shard: int) -> bool:
         """Makes room for one more message, or leaves the shard out."""
+        self._listen_for(shard)
         if shard not in self._silent:
             try:
                 self.links[shard].make_room(Patience(0))
             except WaitError:
                 self._leave_out(shard)
         return shard not in self._silent
+
+    def _listen_for(self, shard: int) -> None:
+        try:
+            if probe := self._silent.get(shard):
+                result(probe, 0)
+                self._silent.pop(shard, None)
+        except DOWN as error:
+            if not isinstance(error, TimeoutError):
+                self._silent[shard] = self.links[shard].actor.status.remote()
 
     def _leave_out(self, shard: int) -> None:
         self._silent[shard] = self.links[shard].actor.status.remote()

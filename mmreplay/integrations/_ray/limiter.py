@@ -52,7 +52,9 @@ class Counts:
                 f"{limit.tolerance:g}, so it could wait for ever"
             )
         if self._size < self._least:
-            return f"the shards hold {self._size:,} transitions, and min_size is {limit.min_size:,}"
+            why = f"the shards hold {self._size:,} transitions, and min_size is {limit.min_size:,}"
+            uneven = "; some shards are full while others get too few streams"
+            return why + uneven * (self._added > self._size)
         if limit.samples_per_insert and self._credit - count < -limit.tolerance:
             return f"sampling waits for more inserts: {self._state()}"
         return None

@@ -11,14 +11,19 @@ from mmreplay.errors import WaitError, warn
 from mmreplay.integrations._ray.cluster import result
 from mmreplay.integrations._ray.parcels import Parcel
 from mmreplay.integrations._ray.shard import Message, Receipt, Update
+from mmreplay.values import Ids
 
 MAX_IN_FLIGHT = 8
 OVERHEAD_BYTES = 1000  # of one message
 MAX_KEPT_BYTES = 32 << 20  # of messages that are not committed yet; beyond this, the link commits
+LATE_UPDATES = 16  # after a restart, so many updates may still be of batches drawn before it
 DOWN = (
     ray.exceptions.RayActorError,
+    ray.exceptions.ActorUnschedulableError,
     ray.exceptions.GetTimeoutError,
+    ray.exceptions.NodeDiedError,
     ray.exceptions.ObjectLostError,
+    ray.exceptions.OutOfMemoryError,
 )
 
 
@@ -49,7 +54,7 @@ class Link:
 
     def __init__(self, actor: Any, name: str) -> None:
         self.actor, self.name = actor, name
-        self.life = 0  # of the shard, as last heard
+        self._life = self._late = 0  # of the shard, as last heard
         self._writer = os.urandom(8).hex()
         self._kept: deque[Message] = deque()
         self._in_flight: deque[tuple[int, Any]] = deque()
@@ -70,6 +75,14 @@ class Link:
 
     def _wait(self, patience: Patience, error: Exception) -> None:
         patience.wait(f"{self.name} does not answer ({type(error).__name__})")
+
+    def heard(self, life: int) -> None:
+        self._late = self._late if self._life in (0, life) else LATE_UPDATES
+        self._life = life
+
+    def post_update(self, ids: Ids, values: Any) -> None:
+        self.post(Update(ids, values, -1 if self._late else self._life))
+        self._late = max(self._late - 1, 0)
 
     def post(self, body: Parcel | Update) -> None:
         """Never waits: the caller has made room."""

@@ -17,6 +17,7 @@ from mmreplay.integrations._ray.link import DOWN
 from mmreplay.integrations._ray.parcels import steps_of
 from mmreplay.progress import progress
 from mmreplay.replay import Replay
+from mmreplay.sampling.epochs import blocks
 from mmreplay.sampling.requests import Request
 from mmreplay.sampling.samplers import Prioritized
 from mmreplay.schema import build, leaves
@@ -102,6 +103,30 @@ def routed_ids(client: Client, ids: Ids, function: Callable[..., Any], *columns:
     if not isinstance(found, Batch):
         return to_global(found, (ids % count).T, count)
     return dataclasses.replace(found, ids=to_global(found.ids, (ids % count).T, count))
+
+
+def one_pass(
+    client: Client, held: list[range], request: Request, rng: "np.random.Generator | None"
+) -> Iterator[Ids]:
+    """The ids of `held` that can be drawn, a batch at a time."""
+    ends = np.cumsum([len(ids) for ids in held])
+    shifts, waiting = np.array([ids.stop for ids in held]) - ends, np.empty(0, np.int64)
+    for places in blocks(int(ends[-1]), rng):
+        shards = np.searchsorted(ends, places, "right")
+        ids = (places + shifts[shards]) * len(held) + shards
+        waiting = np.append(waiting, ids[routed(client, ids, partial(_drawable, request))])
+        while len(waiting) >= request.count:
+            yield waiting[: request.count]
+            waiting = waiting[request.count :]
+    if len(waiting):
+        yield waiting
+
+
+def _drawable(request: Request, replay: Replay, ids: Ids) -> Array:
+    log = replay._handle.store.log
+    verdicts: Array = ids >= log.start
+    verdicts[verdicts] = log.drawable(ids[verdicts], request.rule)
+    return verdicts
 
 
 def _rows_to_copy(replay: Replay, ids: range) -> tuple[Batch, Array, Array]:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -57,7 +58,8 @@ class Status(NamedTuple):
     held: range
     sampled: int
     life: int
-    gauge: pooling.Gauge | None = None
+    highest: float
+    gauge: pooling.Gauge | None
 
 
 class Shard:
@@ -73,7 +75,7 @@ class Shard:
         self._opened = replay = self._open(restore=restore)
         self._life, self._resumed_at = time.time_ns(), replay.added
         self._notes = replay._handle.notes
-        self._applied: dict[str, int] = dict(self._notes.get("writers", ()))
+        self._applied = OrderedDict[str, int](self._notes.get("writers", ()))
         self._notes["writers"] = self._applied.items()  # committed with the rows
         self._durable = dict(self._applied)
         return self.status()
@@ -100,6 +102,10 @@ class Shard:
         with self.replay._handle.lock:
             self.replay.commit()
             self._durable = dict(self._applied)
+            if (
+                writer in self._applied
+            ):  # it now has nothing to send again, so it is forgotten first
+                self._applied.move_to_end(writer, last=False)
             return self._receipt(writer)
 
     def _receipt(self, writer: str) -> Receipt:
@@ -162,9 +168,15 @@ class Shard:
         else:
             self.replay.update_priorities(ids, update.values)
 
-    def status(self, request: Request | None = None) -> Status:
-        gauge = pooling.gauge(self.replay, request) if request else None
-        return Status(self.replay.ids, self._notes.get("sampled", 0), self._life, gauge)
+    def status(self, request: Request | None = None, highest: float = 0.0) -> Status:
+        """`highest` is a priority that another shard has seen, and that new rows here get too."""
+        handle = self.replay._handle
+        with handle.lock:
+            gauge = pooling.gauge(self.replay, request) if request else None
+            priorities, sampled = handle.selector.priorities, self._notes.get("sampled", 0)
+            if gauge and gauge.mass and highest > priorities.highest:
+                priorities.raise_highest(handle.store, highest)
+            return Status(self.replay.ids, sampled, self._life, priorities.highest, gauge)
 
     def propose(self, request: Request, order: pooling.Order, charge: int) -> pooling.Answer:
         """`charge` is what the rate limit counts for this."""

@@ -1,7 +1,7 @@
 // The summary and the table of episodes, which follow the store's commits.
 
 import { $, ask, chart, element, list, number, report } from "./draw.js";
-import { choose, chosen } from "./player.js";
+import { choose, chosen, refresh } from "./player.js";
 
 const POLL_MS = 1000;
 const order = { sort: "number", descending: false, page: 0 };
@@ -70,12 +70,12 @@ async function showEpisodes(change = {}) {
 async function follow() {
   try {
     const summary = await ask("summary");
-    report(null);
+    if (version === null) report(null); // the server is back
     if (summary.version !== version) {
       showSummary(summary);
       const [first] = await showEpisodes();
       const startOver = () => first && choose(first.last);
-      await (chosen() ? choose(chosen().last, false).catch(startOver) : startOver());
+      await (chosen() ? refresh().catch(startOver) : startOver());
       markChosen();
       version = summary.version;
     }

@@ -3,16 +3,23 @@
 import { $, ask, chart, element, list, number, picture, report } from "./draw.js";
 
 const STEP_MS = 66;
-let episode = null;
+let [episode, wanted] = [null, null];
 let [timer, loading, asked] = [null, false, 0];
 
 export const chosen = () => episode;
 
-export async function choose(id, fromStart = true) {
+export function choose(id) {
+  wanted = { id, fromStart: true };
+  report(null);
+  return refresh();
+}
+
+export async function refresh() {
   const own = ++asked;
-  const found = await ask("episode", { episode: id });
+  const found = await ask("episode", { episode: wanted.id });
   if (own !== asked) return;
-  episode = found;
+  const { fromStart } = wanted;
+  [episode, wanted] = [found, { id: found.last, fromStart: false }];
   $("playing").textContent = `Episode ${number(episode.number)}, stream ${episode.stream}`;
   $("plots").replaceChildren(...episode.charts.map(chart));
   $("scrub").max = episode.length - 1;

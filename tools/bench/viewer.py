@@ -1,0 +1,70 @@
+"""How soon the page shows a store, and its screenshot: python -m tools.bench.viewer [STORE]"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from selenium import webdriver
+from selenium.webdriver.support.wait import WebDriverWait
+
+import mmreplay
+from tools.bench.measure import print_machine, scratch
+
+
+def build(folder: Path, size: int = 10_000_000, streams: int = 16) -> None:
+    """Short episodes, which make the longest table. Screens would play no part in opening."""
+    rng = np.random.default_rng(0)
+    with mmreplay.open(folder, sampler=mmreplay.Prioritized()) as replay:
+        obs, ends = (
+            np.zeros((streams, 4), np.float32),
+            rng.random((size // streams, streams)) < 0.01,
+        )
+        for ended in ends:
+            replay.add_batch(obs, ended * 1, ended * 1.0, obs, ended)
+        replay.update_priorities([0], [2.0])
+
+
+def show(store: Path, screenshot: str | None) -> None:
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = ["headless", "disable-background-networking", "window-size=1300,900", "hide-scrollbars"]
+    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as page:
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "mmreplay", "view", store, "--json", "--no-browser"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+            try:
+                page.get(json.loads(b"".join(server.stdout.readline() for _ in range(3)))["url"])
+                WebDriverWait(page, 60, 0.02).until(lambda _: page.find_element("id", "flags").text)
+                print(
+                    f"From the command to the first step shown: {time.perf_counter() - start:.2f} s"
+                )
+                if screenshot:
+                    page.find_element("id", "scrub").click()
+                    time.sleep(1)
+                    page.save_screenshot(screenshot)
+            finally:
+                server.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("store", nargs="?", type=Path, help="by default, 10 million are made")
+    parser.add_argument("--screenshot", metavar="PNG")
+    args = parser.parse_args()
+    print_machine()
+    with scratch() as folder:
+        if args.store is None:
+            build(folder)
+        show(args.store or folder, args.screenshot)
+
+
+if __name__ == "__main__":
+    main()
