@@ -36,12 +36,13 @@ def view(store: str, port: int | None, no_browser: bool, as_json: bool) -> None:
     from mmreplay.viewer.server import Server
 
     with mmreplay.open(store, "r") as reader:
+        reports = Reports(reader, store)
         try:
-            server = Server(Reports(reader), USUAL_PORT if port is None else port)
+            server = Server(reports, USUAL_PORT if port is None else port)
         except OSError as error:
             if port is not None or error.errno != errno.EADDRINUSE:
                 raise CommandError(f"cannot listen on port {port}: {error.strerror}") from error
-            server = Server(Reports(reader), 0)
+            server = Server(reports, 0)
         with server, suppress(KeyboardInterrupt):
             if as_json:
                 print_json({"url": server.url})

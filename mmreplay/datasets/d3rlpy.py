@@ -57,7 +57,7 @@ def _episode(file: Any, number: int) -> Table:
 def write(source: Source, path: str) -> None:
     if not isinstance(source.schema["action"], Leaf):
         raise ArgumentError("d3rlpy takes one array as an action, and this store has several")
-    note, nested = source.summary.note, not isinstance(source.schema["obs"], Leaf)
+    note, nested = source.summary._note, not isinstance(source.schema["obs"], Leaf)
     note("d3rlpy has no streams, extras, priorities, metadata or terminal observations.")
     if nested:
         note(f"Observations become tuples: {[x.name for x in leaves(source.schema['obs'])]}.")

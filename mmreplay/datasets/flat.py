@@ -136,7 +136,7 @@ def _extras(job: Job, roles: Roles, count: int, next_obs: Any) -> dict[str, Any]
 
 
 def write_d4rl(source: Source, path: str) -> None:
-    note, count = source.summary.note, source.summary.transitions
+    note, count = source.summary._note, source.summary.transitions
     note("D4RL has no streams, priorities or metadata.")
     if not source.all_have_next_obs():
         note("Some successors are unknown, so there are no next_observations: final ones are lost.")

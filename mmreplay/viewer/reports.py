@@ -27,7 +27,8 @@ _COLUMNS = ("number", "stream", "first", "length", "return", "ending")
 class Reports:
     """Callers hold `lock`. Only `summary` moves on to a newer commit."""
 
-    def __init__(self, reader: Replay) -> None:
+    def __init__(self, reader: Replay, title: str) -> None:
+        self._title = title
         self._replay, self.lock = reader, reader._handle.lock
         self._runs: Runs | None = None
         self._table: Runs = dict.fromkeys((*_COLUMNS, "last", "has_start"), np.empty(0, int))
@@ -41,7 +42,7 @@ class Reports:
             self._scan()
             self._summary = {
                 "version": self._version,
-                "path": self._replay.path,
+                "path": self._title,
                 "stats": self._replay.stats(),
                 "episodes": len(self._table["first"]),
                 "metadata": [

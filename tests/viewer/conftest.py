@@ -13,7 +13,7 @@ def serve():
     servers = []
 
     def start(path):
-        servers.append(Server(Reports(mmreplay.open(path, "r")), 0))
+        servers.append(Server(Reports(mmreplay.open(path, "r"), path.name), 0))
         threading.Thread(target=servers[-1].serve_forever, args=[0.01], daemon=True).start()
         return servers[-1]
 
