@@ -70,16 +70,18 @@ def mapped(batch: Batch, change: Callable[[Any], Any], kind: type[Batch] = Batch
     return kind(*build(parts, lambda array: None if array is None else change(array)))
 
 
-def joined(parts: list[Any]) -> Any:
-    """Batches, or trees of arrays, one after another."""
+def joined(parts: list[Any], join: Callable[[list[Any]], Any] | None = None) -> Any:
+    """Batches, or trees of arrays, one after another. `join` stands in for concatenation."""
     first = parts[0]
     if isinstance(first, Batch):
-        return Batch(*(joined([getattr(part, name) for part in parts]) for name in Batch.__slots__))
+        return Batch(*(joined([getattr(p, name) for p in parts], join) for name in Batch.__slots__))
     if isinstance(first, dict):
-        return {key: joined([part[key] for part in parts]) for key in first}
+        return {key: joined([part[key] for part in parts], join) for key in first}
     if isinstance(first, tuple):
-        return tuple(joined(list(group)) for group in zip(*parts, strict=True))
-    return first if first is None or len(parts) == 1 else np.concatenate(parts)
+        return tuple(joined(list(group), join) for group in zip(*parts, strict=True))
+    if first is None or (len(parts) == 1 and first.flags.writeable):
+        return first
+    return (join or np.concatenate)(parts)
 
 
 class _Outline:

@@ -120,7 +120,7 @@ def draw(
                 drawn[part.source[0]] += part.ids.reshape(len(part), -1)[:, 0].tolist()
         barren = 0 if lacking < before else barren + wanted
 
-    batch: Batch = joined(parts)
+    batch: Batch = joined(parts, _concatenated)
     own, batch.probabilities = batch.probabilities, None
     if isinstance(sampler, Prioritized):
         least = min(g.least for g in gauges if g.mass) if sampler.normalize == "buffer" else np.inf
@@ -136,3 +136,9 @@ def _first(answers: list[Answer], count: int) -> list[Batch]:
     return [
         mapped(b, itemgetter(slice(n))) for (_, b), n in zip(answers, kept, strict=True) if b and n
     ]
+
+
+def _concatenated(parts: list[Array]) -> Array:
+    """Fresh pages would cost several times the copy."""
+    shape = sum(map(len, parts)), *parts[0].shape[1:]
+    return np.concatenate(parts, out=kernel.recycled(shape, np.result_type(*parts)))

@@ -11,6 +11,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that no worker is left with one at the end."""
+    slow = {"test_faults", "test_state_machine", "test_examples", "test_ray", "test_docs"}
+    items.sort(key=lambda item: item.path.stem not in slow)
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "store"

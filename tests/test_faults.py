@@ -46,4 +46,4 @@ def test_the_decoder_under_sanitizers(tmp_path):
     subprocess.run(
         ["gcc", *flags, "-Immreplay/kernel", *sources, "-o", program], cwd=ROOT, check=True
     )
-    assert int(subprocess.check_output([program, "1"]).split()[0]) > 100
+    assert int(subprocess.check_output([program, "1"]).splitlines()[1].split()[0]) > 100

@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import threading
 import webbrowser
 from contextlib import suppress
 
@@ -43,6 +44,7 @@ def view(store: str, port: int | None, no_browser: bool, as_json: bool) -> None:
             if port is not None or error.errno != errno.EADDRINUSE:
                 raise CommandError(f"cannot listen on port {port}: {error.strerror}") from error
             server = Server(reports, 0)
+        threading.Thread(target=reports.warm_up, daemon=True).start()
         with server, suppress(KeyboardInterrupt):
             if as_json:
                 print_json({"url": server.url})

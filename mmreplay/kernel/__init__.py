@@ -19,6 +19,7 @@ from mmreplay.kernel._core import (
     discounted_sums,
     load_zstd,
     odds,
+    recycled,
     routines,
     start_writeback,
 )
@@ -42,6 +43,7 @@ __all__ = [
     "discounted_sums",
     "load_zstd",
     "odds",
+    "recycled",
     "routines",
     "start_writeback",
 ]

@@ -24,6 +24,9 @@ def choose_routines(portable: bool) -> None:
 
 def routines() -> str: ...
 def crc32c(data: bytes | memoryview | _Array, seed: int = 0) -> int: ...
+def recycled(shape: _Shape, dtype: np.dtype[Any]) -> _Array:
+    """As `np.empty`, in the memory of earlier batches that are gone."""
+
 def load_zstd() -> None: ...
 def close_later(descriptor: int) -> None: ...
 def start_writeback(descriptor: int) -> None: ...
@@ -130,6 +133,8 @@ class Log:
         """The discounts, as float64 if `wide`, and the steps; None stands for one step each."""
     def beginnings(self, ids: _Ids) -> tuple[_Flags, _Ids]:
         """Whether each row starts an episode, and its step in its run."""
+    def pieces(self, ids: _Ids) -> tuple[_Ids, _Ids, _Ids]:
+        """Divides ids that skip no step by run: each id's piece, and each piece's two ends."""
     def reach(
         self, ids: _Ids, length: int, sequence: bool, cross_runs: bool = False
     ) -> tuple[_Ids, _Ids]:

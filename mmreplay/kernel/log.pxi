@@ -290,6 +290,28 @@ cdef class Log:
         self.finish()
         return first, steps
 
+    def pieces(self, cnp.ndarray ids not None):
+        cdef const int64_t *values = self.held(ids, False)
+        cdef cnp.ndarray labels = new_like(ids, cnp.NPY_INT64), firsts = new_like(ids, cnp.NPY_INT64)
+        cdef cnp.ndarray lasts = new_like(ids, cnp.NPY_INT64)
+        cdef int64_t[MM_STREAMS] newest  # by stream: its piece, plus one
+        cdef size_t i, count = 0, n = cnp.PyArray_SIZE(ids)
+        cdef mm_link link
+        memset(newest, 0, sizeof(newest))
+        with nogil:
+            if self.c.cold:
+                mm_want_rows(&self.c, values, n)
+            for i in range(n):
+                link = mm_link_of(&self.c, values[i])
+                if not link.step or not newest[link.stream]:
+                    (<int64_t *> firsts.data)[count] = values[i]
+                    count += 1
+                    newest[link.stream] = count
+                (<int64_t *> labels.data)[i] = newest[link.stream] - 1
+                (<int64_t *> lasts.data)[newest[link.stream] - 1] = values[i]
+        self.finish()
+        return labels, firsts[:count].copy(), lasts[:count].copy()
+
     def reach(self, cnp.ndarray ids not None, int64_t length, bint sequence, bint cross_runs=False):
         cdef const int64_t *values = self.held(ids, True)
         cdef cnp.ndarray counts = new_like(ids, cnp.NPY_INT64), last = new_like(ids, cnp.NPY_INT64)

@@ -102,6 +102,10 @@ cdef cnp.ndarray new_values(cnp.ndarray like, tuple shape, cnp.dtype dtype, size
     return array
 
 
+def recycled(tuple shape not None, cnp.dtype dtype not None):
+    return new_values(np.empty((), np.bool_), shape, dtype, np.prod(shape, dtype=np.int64) * dtype.itemsize)
+
+
 cdef inline cnp.ndarray new_like(cnp.ndarray like, int kind):
     return cnp.PyArray_EMPTY(like.ndim, like.shape, kind, 0)
 

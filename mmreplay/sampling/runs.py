@@ -29,7 +29,7 @@ def runs_of(store: Store, known: Runs | None = None) -> Runs | None:
     if log.start == log.stop:
         return None
     table = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-    table = _joined(table, np.lexsort((table["first"], table["stream"])))
+    table = _joined(table)
     order = np.argsort(table["first"])
     return {name: column[order] for name, column in table.items()}
 
@@ -45,25 +45,28 @@ def ids_of(store: Store, first: int, length: int = MAX_ID) -> Ids:
 
 def _pieces(store: Store, ids: Ids) -> Runs:
     log = store.log
-    terminated, truncated, _, streams = log.endings(ids)
-    is_first, steps = log.beginnings(ids)
+    labels, firsts, lasts = log.pieces(ids)
+    terminated, truncated, _, streams = log.endings(lasts)
+    is_first, steps = log.beginnings(firsts)
     rewards = log.take([store.columns.index["reward"]], ids)[0]
     log.end_batch()
-    rows = {
+    returns = np.zeros((len(firsts), *rewards.shape[1:]), np.promote_types(rewards.dtype, float))
+    np.add.at(returns, labels, rewards.astype(returns.dtype))
+    return {
         "stream": streams,
-        "first": ids,
-        "last": ids,
+        "first": firsts,
+        "last": lasts,
         "has_start": is_first,
         "continues": steps > 0,
-        "ending": np.where(terminated, np.uint8(1), truncated * np.uint8(2)),
-        "length": np.ones(len(ids), np.int64),
-        "return": rewards.astype(np.promote_types(rewards.dtype, np.float64)),
+        "ending": np.where(terminated, 1, 2 * truncated),
+        "length": np.bincount(labels),
+        "return": returns,
     }
-    return _joined(rows, np.argsort(streams.astype(np.uint16), kind="stable"))
 
 
-def _joined(table: Runs, order: Ids) -> Runs:
-    """Joins each piece to the one before it in `order`, where it continues that."""
+def _joined(table: Runs) -> Runs:
+    """Joins each piece to the one before it in its stream, where it continues that."""
+    order = np.lexsort((table["first"], table["stream"]))
     changes = np.diff(table["stream"][order], prepend=-1) != 0
     cuts = np.flatnonzero(~table["continues"][order] | changes)
     firsts, lasts = order[cuts], order[np.append(cuts[1:], len(order)) - 1]

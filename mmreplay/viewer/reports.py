@@ -3,12 +3,13 @@
 import base64
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from mmreplay import pictures
-from mmreplay.errors import ArgumentError, NotHeldError
+from mmreplay.errors import ArgumentError, Error, NotHeldError
 from mmreplay.replay import Replay
 from mmreplay.sampling.runs import ENDINGS, Runs, ids_of, runs_of
 from mmreplay.schema import Leaf, leaves
@@ -35,6 +36,11 @@ class Reports:
         self._summary: dict[str, Any] = {}
         self._scanned = "", range(0)  # the lineage and the ids
         self._version, self._playing = 0, np.empty(0, np.int64)
+
+    def warm_up(self) -> None:
+        """Scans the store while the browser starts. The page's own request reports any failure."""
+        with self.lock, suppress(Error):
+            self.summary({})
 
     def summary(self, query: Query) -> dict[str, Any]:
         if self._replay.refresh() or not self._summary:

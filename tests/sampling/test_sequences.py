@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import chisquare
 
 import mmreplay
-from mmreplay.sampling import episodes, epochs
+from mmreplay.sampling import epochs, runs
 from tests.support import add_episode, assert_same, disk_use, drawn, moving_frames
 
 
@@ -142,7 +142,7 @@ def test_an_epoch_skips_what_is_evicted_during_it(new):
 
 @pytest.mark.parametrize("count", [65_537, 262_144, 300_001])
 def test_a_large_pass_is_a_well_mixed_permutation_in_small_blocks(count):
-    blocks = list(epochs.shuffled(count, np.random.default_rng(0)))
+    blocks = list(epochs.blocks(count, np.random.default_rng(0)))
     order = np.concatenate(blocks)
     assert max(map(len, blocks)) <= 65_536 and (np.sort(order) == np.arange(count)).all()
     tenth = order * 10 // count
@@ -151,7 +151,7 @@ def test_a_large_pass_is_a_well_mixed_permutation_in_small_blocks(count):
 
 
 def test_episodes_are_summed_across_chunks_and_read_lazily(new, monkeypatch):
-    monkeypatch.setattr(episodes, "CHUNK_ROWS", 3)
+    monkeypatch.setattr(runs, "CHUNK_ROWS", 3)
     replay = new(capacity=11)
     for t in range(6):
         replay.add_batch([t, t], [0, 0], [1, t], [t + 1] * 2, [t == 1, False], [t == 4, t == 5])

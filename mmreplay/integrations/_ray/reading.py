@@ -60,7 +60,7 @@ def sample(client: Client, request: Request, rng: "np.random.Generator") -> Batc
             why = "the shards that answer have nothing to draw"
         if not why:
             with suppress(_ShardLost):
-                batch = _owned(pooling.draw(gauges, ask, request, settings.sampler, rng))
+                batch = pooling.draw(gauges, ask, request, settings.sampler, rng)
                 batch.ids = to_global(batch.ids, batch.source, count)
                 return batch
         patience.wait(why or "shards keep failing during the draw")
@@ -68,11 +68,6 @@ def sample(client: Client, request: Request, rng: "np.random.Generator") -> Batc
 
 class _ShardLost(Exception):
     pass
-
-
-def _owned(batch: Batch) -> Batch:
-    """Arrays in the object store are read-only."""
-    return mapped(batch, lambda array: array if array.flags.writeable else array.copy())
 
 
 def routed(client: Client, ids: Ids, function: Callable[..., Any], *columns: Array) -> Any:
