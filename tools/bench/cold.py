@@ -23,7 +23,7 @@ def drop_from_cache(folder: Path) -> None:
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     for line in Path("/proc/self/maps").read_text().splitlines():
-        if f"{folder}/" in line:
+        if f"{folder.resolve()}/" in line:
             start, stop = (int(address, 16) for address in line.split()[0].split("-"))
             madvise(start, stop - start, mmap.MADV_DONTNEED)
     for path in filter(Path.is_file, folder.rglob("*")):
