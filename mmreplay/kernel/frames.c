@@ -83,7 +83,7 @@ static uint32_t encode_frame(mm_track *track, const mm_layout *layout, uint32_t 
                                           (!in_group && patch * (track->groups + 1) > alone + track->group_sizes)));
     uint32_t kind = alone == MM_TOO_BIG ? MM_RAW_FRAME : MM_KEY_FRAME;
     const size_t best = stale ? alone : patch;
-    if (layout->codec == MM_ZSTD && best > size / 8) { /* it is slow, so only where patches gain little */
+    if (layout->codec == MM_ZSTD && best > size / 16) { /* it is slow, so only where patches gain little */
         const size_t packed = mm_zstd.pack(frame, size, spare, best < limit ? best - best / 8 : limit);
         if (packed != MM_TOO_BIG) stale = true, alone = packed, kind = MM_ZSTD_FRAME;
     }
