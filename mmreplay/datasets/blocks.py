@@ -1,9 +1,7 @@
 """What passes between a store and another format."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -11,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmreplay.errors import ArgumentError, FormatError
+from mmreplay.prefetching import Prefetch
 from mmreplay.schema import build, leaves
 from mmreplay.storage import rows
 from mmreplay.values import Array
@@ -115,12 +114,9 @@ def block_rows(bytes_per_row: int) -> int:
 
 
 def ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item, None, None]:
-    """The same items, made up to `depth` in advance on another thread. None may be None."""
-    with closing(items), ThreadPoolExecutor(1) as pool:
-        coming = deque(pool.submit(next, items, None) for _ in range(depth))
-        while (item := coming.popleft().result()) is not None:
-            coming.append(pool.submit(next, items, None))
-            yield item
+    """The same items, made up to `depth` in advance. Closing this closes `items` too."""
+    with closing(items), Prefetch(items, depth) as coming:
+        yield from coming
 
 
 def firsts_after(ends: Array, starts_episode: bool) -> Array:
