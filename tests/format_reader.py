@@ -1,5 +1,6 @@
 """A reader of mmreplay stores, written from docs/format.md alone. It favours clarity over speed."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,10 @@ import numpy as np
 import zstandard
 
 BLOCK = 4096
-NONE = RAW = 0xFFFFFFFF
-KEY, ZSTD = 0xFFFFFFFE, 0xFFFFFFFD
+NONE = RAW = 0xFFFFFF
+KEY, ZSTD = 0xFFFFFE, 0xFFFFFD
 FLAGS = ("terminated", "truncated", "has_next_obs", "starts_episode", "continues_run")
-LINK = np.dtype([("back", "<u4"), ("step", "<u4"), ("stream", "<u2")])
-TABLE = np.dtype([("end", "<u4"), ("previous", "<u4"), ("base", "<u4")])
+LINK = np.dtype([("back", "<u4"), ("stream", "<u2")])
 STREAM = np.dtype([("last", "<i8"), ("step", "<u4"), ("digest", "<u4")])
 
 
@@ -24,7 +24,7 @@ class FormatError(Exception):
 class Store:
     header: dict
     metadata: dict
-    transitions: dict  # by id: a dict of the fields, next_obs, FLAGS and the names in LINK
+    transitions: dict  # by id: a dict of the fields, next_obs, FLAGS, step and the names in LINK
     streams: np.ndarray  # of STREAM
     priorities: dict  # by id
     written_back: dict  # by leaf name and id
@@ -93,21 +93,45 @@ def nest(tree, values):
     return next(values)
 
 
-def replace_words(lane, mask, words):
+def list_masks():
+    """Each mask as the list of its bytes."""
+
+    def order(places):
+        return len(places), sum(1 << place for place in places)
+
+    singles = [list(range(a, b)) for a, b in itertools.combinations(range(17), 2)]
+    ends = itertools.combinations(range(0, 17, 2), 4)
+    pairs = sorted(([*range(a, b), *range(c, d)] for a, b, c, d in ends), key=order)
+    return sorted([[], *singles, *pairs[:119]], key=order)
+
+
+MASKS = list_masks()
+
+
+def replace_bytes(lane, mask, values):
     lane = bytearray(lane)
-    for i, bit in enumerate(bit for bit in range(8) if mask >> bit & 1):
-        lane[2 * bit : 2 * bit + 2] = words[2 * i : 2 * i + 2]
+    for place, value in zip(MASKS[mask], values, strict=True):
+        lane[place] = value
     return lane
+
+
+def read_table(data):
+    """The end, previous and base of each frame."""
+    parts = (0, 4), (4, 7), (7, 10)
+    return [
+        [int.from_bytes(data[at + a : at + b], "little") for a, b in parts]
+        for at in range(0, len(data), 10)
+    ]
 
 
 def decode_key(record, size, pitch):
     lanes = -(-size // 16)
     frame, back = bytearray(16 * lanes), len(record)
     for at, mask in zip(range(0, size, 16), record, strict=False):
-        end, back = back, back - 2 * mask.bit_count()
+        end, back = back, back - len(MASKS[mask])
         above = frame[at - pitch : at - pitch + 16] if 0 < pitch <= at else bytes(16)
-        frame[at : at + 16] = replace_words(above, mask, record[back:end])
-    require(back == lanes or not record, "the masks and words of a key frame overlap")
+        frame[at : at + 16] = replace_bytes(above, mask, record[back:end])
+    require(back == lanes or not record, "the masks and bytes of a key frame overlap")
     return bytes(frame[:size])
 
 
@@ -117,12 +141,12 @@ def decode_patches(record, base, key, pitch, pixel):
     while front < back:
         (gap, source), mask = divmod(record[front], 4), record[front + 1]
         at += 16 * (gap if gap < 56 else 56 * (gap - 55))
-        front, end, back = front + 2, back, back - 2 * mask.bit_count()
+        front, end, back = front + 2, back, back - len(MASKS[mask])
         guess = [frame[at:], frame[at - pixel : at] * 16, frame[at - pitch :], key[at:]][source]
         require(at < len(base) and at >= [0, 16, pitch, 0][source], "a patch lies outside")
-        frame[at : at + 16] = replace_words(guess[:16], mask, record[back:end])
+        frame[at : at + 16] = replace_bytes(guess[:16], mask, record[back:end])
         at += 16
-    require(front == back, "the headers and words of a record overlap")
+    require(front == back, "the headers and bytes of a record overlap")
     return bytes(frame[: len(base)])
 
 
@@ -131,7 +155,7 @@ def read_screen(files, label, leaf, framing):
     depth, axis, shape = framing["depth"], framing["axis"], list(leaf["shape"])
     shape[axis] //= depth
     size = np.empty(shape, leaf["dtype"]).nbytes
-    table = np.frombuffer(files[f"{label}-table"], TABLE).tolist()
+    table = read_table(files[f"{label}-table"])
     frames, needs, keys, start = [], [], [], 0
     for number, (end, previous, base) in enumerate(table):
         require(previous == NONE or previous < number, "a frame follows a later one")
@@ -174,7 +198,7 @@ def read_segment(folder, header, segment):
             labels[field].append(f"{field}{place}")
             (screens if name in header["screens"] else plain)[f"{field}{place}"] = leaf
     parts = [f"{label}-{part}" for label in screens for part in ("window", "table", "frames")]
-    files = read_files(folder, segment, ["flags", "link", *plain, *parts])
+    files = read_files(folder, segment, ["flags", "step", "link", *plain, *parts])
 
     columns = {}
     for label, leaf in plain.items():
@@ -183,9 +207,13 @@ def read_segment(folder, header, segment):
     for (label, leaf), framing in zip(screens.items(), segment["framings"], strict=True):
         columns[label] = read_screen(files, label, leaf, framing)
     links = np.frombuffer(files["link"], LINK).tolist()
+    steps = np.frombuffer(files["step"], "<u4").tolist()
     for r in range(rows):
-        row = dict(zip(LINK.names, links[r], strict=True))
-        row |= {name: bool(files["flags"][r] >> bit & 1) for bit, name in enumerate(FLAGS)}
+        row = {name: bool(files["flags"][r] >> bit & 1) for bit, name in enumerate(FLAGS)}
+        lone_link = min(segment["first"] + r, 1), 0
+        link = links[r] if links else lone_link
+        require(files["flags"][r] >> 5 == (link == lone_link), "a row's flags contradict its link")
+        row |= dict(zip(LINK.names, link, strict=True), step=steps[r])
         for side, name in enumerate(("obs", "next_obs")):
             row[name] = nest(fields["obs"], (columns[label][r][side] for label in labels["obs"]))
         for field in ("action", "reward", "extras"):

@@ -221,7 +221,7 @@ def record_kinds(path):
     for table in path.glob("*-table"):
         data, start = table.with_name(table.name.replace("-table", "-frames")), 0
         records = data.read_bytes() if data.exists() else b""
-        for end, _, base in np.fromfile(table, format_reader.TABLE).tolist():
+        for end, _, base in format_reader.read_table(table.read_bytes()):
             kinds[
                 {
                     format_reader.RAW: "raw",

@@ -14,7 +14,6 @@ from mmreplay.kernel._core import (
     as_priorities,
     choose_routines,
     clock,
-    close_later,
     crc32c,
     discounted_sums,
     load_zstd,
@@ -22,6 +21,8 @@ from mmreplay.kernel._core import (
     recycled,
     routines,
     start_writeback,
+    wait_for_unpins,
+    while_pinned,
 )
 
 __all__ = [
@@ -38,7 +39,6 @@ __all__ = [
     "as_priorities",
     "choose_routines",
     "clock",
-    "close_later",
     "crc32c",
     "discounted_sums",
     "load_zstd",
@@ -46,4 +46,6 @@ __all__ = [
     "recycled",
     "routines",
     "start_writeback",
+    "wait_for_unpins",
+    "while_pinned",
 ]

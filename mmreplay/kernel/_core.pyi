@@ -4,7 +4,7 @@ A *ref* names an observation: ``2 * id`` for obs and ``2 * id + 1`` for next_obs
 allowed, a negative id or ref reads as zeros. Ids and refs are C-contiguous int64 arrays.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,10 @@ def recycled(shape: _Shape, dtype: np.dtype[Any]) -> _Array:
     """As `np.empty`, in the memory of earlier batches that are gone."""
 
 def load_zstd() -> None: ...
-def close_later(descriptor: int) -> None: ...
+def while_pinned(paths: Iterable[str], call: Callable[[], None]) -> None:
+    """If `call` removes these files, their space is freed a moment later, on another thread."""
+
+def wait_for_unpins() -> None: ...
 def start_writeback(descriptor: int) -> None: ...
 def clock() -> float: ...
 

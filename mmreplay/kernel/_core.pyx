@@ -63,8 +63,20 @@ def start_writeback(int descriptor):
         mm_start_writeback(descriptor)
 
 
-def close_later(int descriptor):
-    mm_close_later(descriptor)
+def while_pinned(paths, call):
+    cdef mm_pin *pins = NULL
+    try:
+        for path in paths:
+            pins = mm_pin_file(pins, os.fsencode(path))
+        call()
+    finally:
+        with nogil:
+            mm_unpin_later(pins)
+
+
+def wait_for_unpins():
+    with nogil:
+        mm_wait_for_unpins()
 
 
 include "mutex.pxi"

@@ -108,16 +108,19 @@ void mm_leave_segment(mm_appender *appender, bool layouts) {
     appender->full = false;
 }
 
-static bool reserve_row(const mm_log *log, mm_segment *segment) {
+static bool reserve_row(const mm_log *log, mm_segment *segment, bool lone) {
+    mm_file *links = segment->files + MM_LINK_FILE;
+    const size_t n_links = mm_file_size(links) ? 1 : lone ? 0 : (size_t)segment->rows + 1;
     bool sound = mm_reserve(&segment->files[MM_FLAGS_FILE].pending, 1) &&
-                 mm_reserve(&segment->files[MM_LINK_FILE].pending, sizeof(mm_link));
+                 mm_reserve(&segment->files[MM_STEP_FILE].pending, sizeof(uint32_t)) &&
+                 mm_reserve(&links->pending, n_links * sizeof(mm_link));
     for (size_t column = 0; sound && column < log->n_columns; column++)
         sound = mm_reserve(&segment->files[MM_FIXED_FILES + column].pending, 2 * log->widths[column]);
     for (size_t screen = 0; sound && screen < log->n_screens; screen++) {
         mm_file *files = mm_screen_files(log, segment, screen);
         size_t frames = 2 * segment->layouts[screen].depth;
         sound = mm_reserve(&files[MM_WINDOW_FILE].pending, sizeof(uint32_t)) &&
-                mm_reserve(&files[MM_TABLE_FILE].pending, frames * sizeof(mm_entry)) &&
+                mm_reserve(&files[MM_TABLE_FILE].pending, frames * MM_ENTRY_BYTES) &&
                 mm_reserve(&files[MM_HEAP_FILE].pending, 2 * log->screen_sizes[screen] + 4 * MM_LANE) &&
                 mm_reserve(segment->owners + screen, frames * sizeof(uint16_t));
     }
@@ -162,10 +165,21 @@ static bool append_screen(mm_appender *appender, size_t screen, const mm_row *ro
     return same;
 }
 
+/* The first row that is not lone brings the links of those before it. */
+static void append_link(mm_segment *segment, mm_link link, bool lone) {
+    mm_file *file = segment->files + MM_LINK_FILE;
+    if (lone && !mm_file_size(file)) return;
+    for (int64_t row = mm_file_size(file) ? segment->rows : 0; row < segment->rows; row++) {
+        const mm_link earlier = mm_lone_link(segment->first + row);
+        mm_put(&file->pending, &earlier, sizeof earlier);
+    }
+    mm_put(&file->pending, &link, sizeof link);
+}
+
 bool mm_has_room(const mm_log *log, size_t rows) {
     for (size_t screen = 0; screen < log->n_screens; screen++) {
         const mm_file *files = mm_screen_files(log, newest(log), screen);
-        const uint64_t frames = mm_file_size(files + MM_TABLE_FILE) / sizeof(mm_entry);
+        const uint64_t frames = mm_file_size(files + MM_TABLE_FILE) / MM_ENTRY_BYTES;
         if (mm_file_size(files + MM_HEAP_FILE) + 2 * rows * log->screen_sizes[screen] > UINT32_MAX ||
             frames + 2 * rows * newest(log)->layouts[screen].depth > MM_MAX_FRAMES)
             return false;
@@ -178,8 +192,11 @@ bool mm_append(mm_appender *appender, const mm_row *row) {
     mm_segment *segment = newest(log);
     mm_stream *stream = appender->streams + row->stream;
     mm_tail *tail = log->tails + row->stream;
+    const int64_t back = tail->last < 0 ? 0 : log->stop - tail->last;
+    const mm_link link = {back > UINT32_MAX ? 0 : (uint32_t)back, row->stream};
+    const bool lone = !link.stream && link.back == mm_lone_link(log->stop).back;
     size_t part;
-    if (!reserve_scratch(appender, &part) || !reserve_row(log, segment)) return false;
+    if (!reserve_scratch(appender, &part) || !reserve_row(log, segment, lone)) return false;
     if (!stream->tracks && !wake_stream(appender, row->stream, part)) return false;
     if (row->stream >= appender->log->n_streams) appender->log->n_streams = row->stream + 1u;
 
@@ -190,14 +207,14 @@ bool mm_append(mm_appender *appender, const mm_row *row) {
     if (tail->step && !stream->known) same = digest_of_row(log, row) == tail->digest;
 
     const bool continues = tail->step && same && row->first < 1;
-    const uint8_t flags = row->flags | (continues ? MM_CONTINUES : row->first && row->first != MM_CUT ? MM_FIRST : 0);
-    const int64_t back = tail->last < 0 ? 0 : log->stop - tail->last;
-    const mm_link link = {back > UINT32_MAX ? 0 : (uint32_t)back, continues ? tail->step : 0, row->stream};
-    mm_put(&segment->files[MM_FLAGS_FILE].pending, &flags, 1);
-    mm_put(&segment->files[MM_LINK_FILE].pending, &link, sizeof link);
+    const uint8_t begins = continues ? MM_CONTINUES : row->first && row->first != MM_CUT ? MM_FIRST : 0;
+    const uint32_t step = continues ? tail->step : 0;
+    mm_put(&segment->files[MM_FLAGS_FILE].pending, &(uint8_t){row->flags | begins | (lone ? MM_LONE : 0)}, 1);
+    mm_put(&segment->files[MM_STEP_FILE].pending, &step, sizeof step);
+    append_link(segment, link, lone);
 
     const bool open = row->flags == MM_HAS_NEXT;
-    *tail = (mm_tail){log->stop++, !open ? 0 : link.step < UINT32_MAX ? link.step + 1 : link.step, 0};
+    *tail = (mm_tail){log->stop++, !open ? 0 : step < UINT32_MAX ? step + 1 : step, 0};
     stream->known = stream->changed = open;
     segment->rows++;
 

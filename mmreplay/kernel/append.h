@@ -10,8 +10,9 @@ typedef struct {
     uint32_t oldest; /* the slot of the stack's oldest frame */
     const mm_segment *segment; /* where this stack is stored, if anywhere that can be referred to */
     uint32_t newest, key;      /* frame numbers in that segment */
-    uint32_t key_size, chain, chain_size, groups;
-    uint64_t group_sizes;
+    uint32_t key_size, groups;  /* the key frame's bytes, and the groups that patch it */
+    uint32_t chain, chain_size; /* the frames of this group, and the bytes of those after its first */
+    size_t excess;              /* bytes that a newer key frame would have saved */
 } mm_track;
 
 typedef struct {

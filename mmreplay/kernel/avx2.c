@@ -20,7 +20,6 @@ ROUTINE static inline lane load(const uint8_t *p) { return _mm_loadu_si128((cons
 ROUTINE static inline void store(uint8_t *p, lane bytes) { _mm_storeu_si128((__m128i *)p, bytes); }
 ROUTINE static inline lane shuffle(lane bytes, lane order) { return _mm_shuffle_epi8(bytes, order); }
 ROUTINE static inline __m256i load32(const uint8_t *p) { return _mm256_loadu_si256((const __m256i *)p); }
-ROUTINE static inline size_t word_bytes(size_t mask) { return 2 * (size_t)__builtin_popcountll(mask); }
 
 ROUTINE static inline unsigned changed_lanes(const uint8_t *a, const uint8_t *b) {
     __m256i same[4];
@@ -32,18 +31,17 @@ ROUTINE static inline unsigned changed_lanes(const uint8_t *a, const uint8_t *b)
     return (unsigned)_mm256_movemask_ps(_mm256_castsi256_ps(all)) ^ 255;
 }
 
-ROUTINE static inline unsigned diff_mask(lane a, lane b) {
-    lane same = _mm_cmpeq_epi16(a, b);
-    return ~(unsigned)_mm_movemask_epi8(_mm_packs_epi16(same, same)) & 255;
+ROUTINE static inline unsigned changed_bytes(lane a, lane b) {
+    return (unsigned)_mm_movemask_epi8(_mm_cmpeq_epi8(a, b)) ^ 0xFFFF;
 }
 
 ROUTINE static inline void pack(lane bytes, unsigned mask, uint8_t *end) {
     store(end - MM_LANE, shuffle(bytes, load(mm_pack_order[mask])));
 }
 
-ROUTINE static inline lane blend(lane base, const uint8_t *words, size_t mask) {
+ROUTINE static inline lane blend(lane base, const uint8_t *bytes, size_t mask) {
     lane order = load(mm_spread_order[mask]);
-    return _mm_blendv_epi8(shuffle(load(words), order), base, order);
+    return _mm_blendv_epi8(shuffle(load(bytes), order), base, order);
 }
 
 /* Memory takes a large output fastest through non-temporal stores, except on Intel's servers, where

@@ -54,10 +54,8 @@ cdef extern from "append.h" nogil:
     const uint8_t *mm_file_read(mm_file *, uint64_t at, uint64_t size)
     bool mm_thread_read_disk()
     void mm_start_writeback(int descriptor)
-    void mm_close_later(int descriptor)
 
     ctypedef struct mm_link:
-        uint32_t back, step
         uint16_t stream
 
     ctypedef struct mm_tail:
@@ -100,6 +98,8 @@ cdef extern from "append.h" nogil:
     void mm_index_segments(mm_log *)
     size_t mm_file_count(const mm_log *)
     uint8_t mm_flags(mm_log *, int64_t id)
+    uint32_t mm_step(mm_log *, int64_t id)
+    void mm_want_steps(mm_log *, const int64_t *ids, size_t n)
     mm_link mm_link_of(mm_log *, int64_t id)
     void mm_want_rows(mm_log *, const int64_t *ids, size_t n)
     int64_t mm_before(mm_log *, int64_t id)
@@ -170,3 +170,11 @@ cdef extern from "tree.h" nogil:
     double mm_tree_least(const mm_tree *)
     void mm_tree_find(const mm_tree *, const double *fractions, int64_t *ids, size_t n)
     int64_t mm_tree_member(const mm_tree *, uint32_t bucket, int64_t place)
+
+
+cdef extern from "pins.h" nogil:
+    ctypedef struct mm_pin
+
+    mm_pin *mm_pin_file(mm_pin *pins, const char *path)
+    void mm_unpin_later(mm_pin *pins)
+    void mm_wait_for_unpins()

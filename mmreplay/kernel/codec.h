@@ -3,12 +3,11 @@
  * The including file defines ROUTINE (function attributes), the type `lane`, and these operations:
  *   load(bytes), store(bytes, lane)
  *   shuffle(lane, order)            byte i is lane[order[i]]
- *   blend(base, words, mask)        base with the masked words replaced
- *   pack(lane, mask, end)           writes the masked words so that they end at `end`;
- *                                   may scribble on the MM_LANE bytes before `end`
- *   diff_mask(a, b)                 one bit for each word that differs
+ *   blend(base, bytes, mask)        base with the masked bytes replaced
+ *   pack(lane, mask, end)           writes the masked bytes so that they end at `end`;
+ *                                   may scribble on the 2 * MM_LANE bytes before `end`
+ *   changed_bytes(a, b)             one bit for each byte that differs
  *   changed_lanes(a, b)             one bit for each of eight lanes that differs
- *   word_bytes(mask)                twice the number of bits set
  *
  * docs/format.md describes the records.
  */
@@ -17,7 +16,9 @@ enum { FROM_BASE, FROM_LEFT, FROM_ABOVE, FROM_KEY }; /* what predicts a patched 
 
 static const uint8_t no_prediction[MM_LANE];
 
-/* Headers grow from the front of a record and their words from the back, so finding the next header
+ROUTINE static inline unsigned diff_mask(lane a, lane b) { return mm_covering_mask[changed_bytes(a, b)]; }
+
+/* Headers grow from the front of a record and their bytes from the back, so finding the next header
  * never waits on the previous mask. A key frame has a mask for every lane, unless it is blank. */
 ROUTINE static size_t fold(const mm_layout *layout, const uint8_t *frame, uint8_t *out, size_t limit) {
     const size_t lanes = mm_lanes(mm_frame_size(layout)), pitch = layout->pitch;
@@ -30,7 +31,7 @@ ROUTINE static size_t fold(const mm_layout *layout, const uint8_t *frame, uint8_
         const unsigned mask = diff_mask(here, load(pitch && at >= pitch ? frame + at - pitch : no_prediction));
         out[index] = (uint8_t)mask;
         pack(here, mask, back);
-        back -= word_bytes(mask);
+        back -= mm_mask_size[mask];
         if (back < out + lanes + 4 * MM_LANE) return MM_TOO_BIG;
     }
     memmove(out + lanes, back, (size_t)(end - back));
@@ -39,8 +40,7 @@ ROUTINE static size_t fold(const mm_layout *layout, const uint8_t *frame, uint8_
 
 /* The least of these is the cheapest prediction. */
 ROUTINE static inline unsigned rate(lane here, lane guess, unsigned source) {
-    const unsigned mask = diff_mask(here, guess);
-    return (unsigned)word_bytes(mask) << 10 | source << 8 | mask;
+    return diff_mask(here, guess) << 2 | source;
 }
 
 static inline unsigned least(unsigned a, unsigned b) { return a < b ? a : b; }
@@ -68,10 +68,10 @@ ROUTINE static size_t diff(const mm_layout *layout, const uint8_t *frame, const 
             unsigned best = least(rate(here, load(base + at), FROM_BASE), rate(here, load(key + at), FROM_KEY));
             if (at) best = least(best, rate(here, shuffle(load(frame + at - MM_LANE), repeat), FROM_LEFT));
             if (pitch && at >= pitch) best = least(best, rate(here, load(frame + at - pitch), FROM_ABOVE));
-            *front++ = (uint8_t)((index - cursor) << 2 | (best >> 8 & 3));
-            *front++ = (uint8_t)best;
-            pack(here, best & 255, back);
-            back -= best >> 10;
+            *front++ = (uint8_t)((index - cursor) << 2 | (best & 3));
+            *front++ = (uint8_t)(best >> 2);
+            pack(here, best >> 2, back);
+            back -= mm_mask_size[best >> 2];
             cursor = index + 1;
             if (back - front < 4 * MM_LANE) return MM_TOO_BIG;
         }
@@ -82,48 +82,49 @@ ROUTINE static size_t diff(const mm_layout *layout, const uint8_t *frame, const 
 
 /* Tables serve all four sources, so that choosing among them is no branch. */
 ROUTINE static bool patch(const mm_layout *layout, uint8_t *frame, const uint8_t *key, const uint8_t *record,
-                          size_t size) {
+                          size_t size, uintptr_t *coming) {
     const size_t end = mm_lanes(mm_frame_size(layout)) * MM_LANE;
     const uint8_t *const sources[4] = {frame, frame - MM_LANE, frame - layout->pitch, key};
     const lane same = load(mm_repeat_order[MM_LANE]);
     const lane orders[4] = {same, load(mm_repeat_order[layout->pixel]), same, same};
     const uint8_t *front = record, *back = record + size;
-    for (size_t at = -(size_t)MM_LANE; front != back;) {
+    uintptr_t line = *coming;
+    for (size_t at = -(size_t)MM_LANE; front != back; line += 64) {
+        __builtin_prefetch((const void *)line, 0, 2);
         const size_t head = front[0], mask = front[1];
         at += mm_strides[head];
         front += 2;
-        back -= word_bytes(mask);
+        back -= mm_mask_size[mask];
         if (__builtin_expect(back < front, 0)) return false;
         if (__builtin_expect(at >= end, 0)) return false;
         store(frame + at, blend(shuffle(load(sources[head & 3] + at), orders[head & 3]), back, mask));
     }
+    *coming = line;
     return true;
 }
 
-ROUTINE static bool unfold(const mm_layout *layout, uint8_t *frame, const uint8_t *record, size_t size, uintptr_t coming) {
+ROUTINE static bool unfold(const mm_layout *layout, uint8_t *frame, const uint8_t *record, size_t size, uintptr_t *coming) {
     const size_t lanes = mm_lanes(mm_frame_size(layout)), pitch = layout->pitch;
     if (!size) memset(frame, 0, lanes * MM_LANE);
     if (size < lanes) return !size;
-    size_t index = 0, expected = lanes;
-    for (uint64_t masks; index + 8 <= lanes; index += 8) {
-        memcpy(&masks, record + index, 8);
-        expected += 2 * (size_t)__builtin_popcountll(masks);
-    }
-    for (; index < lanes; index++) expected += word_bytes(record[index]);
-    if (size != expected) return false;
 
-    const uint8_t *words = record + size, *above = frame - pitch;
+    const uint8_t *back = record + size, *above = frame - pitch;
     const size_t top = pitch && mm_lanes(pitch) < lanes ? mm_lanes(pitch) : lanes;
-    for (index = 0; index < top; index++) {
-        words -= word_bytes(record[index]);
-        store(frame + index * MM_LANE, blend(load(no_prediction), words, record[index]));
+    const uintptr_t first_line = *coming - 64 * top;
+    size_t index = 0;
+    for (; index < top; index++) {
+        back -= mm_mask_size[record[index]];
+        if (back < record) return false;
+        store(frame + index * MM_LANE, blend(load(no_prediction), back, record[index]));
     }
 #pragma GCC unroll 4
     for (; index < lanes; index++) {
         const size_t mask = record[index];
-        words -= word_bytes(mask);
-        store(frame + index * MM_LANE, blend(load(above + index * MM_LANE), words, mask));
-        __builtin_prefetch((const void *)(coming + 64 * index), 0, 2);
+        back -= mm_mask_size[mask];
+        if (__builtin_expect(back < record, 0)) return false;
+        store(frame + index * MM_LANE, blend(load(above + index * MM_LANE), back, mask));
+        __builtin_prefetch((const void *)(first_line + 64 * index), 0, 2);
     }
-    return true;
+    *coming = first_line + 64 * lanes;
+    return back == record + lanes;
 }

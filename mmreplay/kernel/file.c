@@ -4,7 +4,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -140,15 +139,4 @@ void mm_start_writeback(int descriptor) {
 #else
     (void)descriptor;
 #endif
-}
-
-static void *close_now(void *descriptor) {
-    close((int)(intptr_t)descriptor);
-    return NULL;
-}
-
-void mm_close_later(int descriptor) {
-    pthread_t thread;
-    if (pthread_create(&thread, NULL, close_now, (void *)(intptr_t)descriptor)) close(descriptor);
-    else pthread_detach(thread);
 }

@@ -48,8 +48,6 @@ void mm_file_close(mm_file *);
 bool mm_thread_read_disk(void);
 /* A hint that lets a later sync find its work done. */
 void mm_start_writeback(int descriptor);
-/* Closes on a thread of its own: the last close of a large, removed file frees all its pages. */
-void mm_close_later(int descriptor);
 
 static inline uint64_t mm_file_size(const mm_file *file) { return file->stored + file->pending.size; }
 

@@ -7,7 +7,7 @@
 
 #include "append.h"
 
-#define GROUP 10      /* more makes a store smaller, and sampling slower */
+#define GROUP 12      /* more makes a store smaller, and sampling slower */
 #define MAX_GROUPS 64 /* per key frame: bounds what one damaged key frame takes with it */
 
 mm_library mm_zstd;
@@ -76,11 +76,13 @@ static uint32_t encode_frame(mm_track *track, const mm_layout *layout, uint32_t 
         *record_size = 0;
         return MM_KEY_FRAME;
     }
-    /* A key frame has grown stale once a new one costs little more than the patch, or once a group
-     * costs more than the average so far, the key's own size included. */
-    bool stale = patch == MM_TOO_BIG ||
-                 (alone != MM_TOO_BIG && (alone * 2 <= patch * 3 ||
-                                          (!in_group && patch * (track->groups + 1) > alone + track->group_sizes)));
+    /* On a recent key frame, a group would start with about two ordinary patches' worth. A key frame is
+     * stale once it has cost a new one's size more than that, or a new one is little more than the patch. */
+    if (!in_group && patch != MM_TOO_BIG) {
+        const size_t fair = 2 * (size_t)track->chain_size / (GROUP - 1);
+        track->excess = track->excess + patch > fair ? track->excess + patch - fair : 0;
+    }
+    bool stale = patch == MM_TOO_BIG || (alone != MM_TOO_BIG && (alone * 2 <= patch * 3 || track->excess > alone));
     uint32_t kind = alone == MM_TOO_BIG ? MM_RAW_FRAME : MM_KEY_FRAME;
     const size_t best = stale ? alone : patch;
     if (layout->codec == MM_ZSTD && best > size / 16) { /* it is slow, so only where patches gain little */
@@ -88,13 +90,9 @@ static uint32_t encode_frame(mm_track *track, const mm_layout *layout, uint32_t 
         if (packed != MM_TOO_BIG) stale = true, alone = packed, kind = MM_ZSTD_FRAME;
     }
     if (!stale) {
-        if (!in_group) {
-            track->groups++;
-            track->group_sizes += patch;
-            track->chain = track->chain_size = 0;
-        }
-        track->chain++;
-        track->chain_size += (uint32_t)patch;
+        track->groups += !in_group;
+        track->chain = in_group ? track->chain + 1 : 1;
+        track->chain_size = in_group ? track->chain_size + (uint32_t)patch : 0;
         *record_size = patch;
         return in_group ? track->newest : track->key;
     }
@@ -105,7 +103,7 @@ static uint32_t encode_frame(mm_track *track, const mm_layout *layout, uint32_t 
     track->key_size = (uint32_t)*record_size;
     track->chain = 1;
     track->chain_size = track->groups = 0;
-    track->group_sizes = 0;
+    track->excess = 0;
     return kind;
 }
 
@@ -125,7 +123,7 @@ uint32_t mm_track_push(mm_track *track, mm_segment *segment, mm_file *files, siz
 
     for (size_t k = layout->depth - shift; k < layout->depth; k++) {
         const bool linked = track->segment == segment;
-        const uint32_t number = (uint32_t)(mm_file_size(table) / sizeof(mm_entry));
+        const uint32_t number = (uint32_t)(mm_file_size(table) / MM_ENTRY_BYTES);
         mm_entry entry = {.previous = linked ? track->newest : MM_NO_FRAME, .base = MM_RAW_FRAME};
         memcpy(ring(track, layout, layout->depth), frames + k * size, size);
         if (layout->codec == MM_RAW) {
@@ -137,7 +135,8 @@ uint32_t mm_track_push(mm_track *track, mm_segment *segment, mm_file *files, siz
             heap->pending.size += record_size;
         }
         entry.end = (uint32_t)mm_file_size(heap);
-        mm_put(&table->pending, &entry, sizeof entry);
+        mm_set_entry(table->pending.bytes + table->pending.size, entry);
+        table->pending.size += MM_ENTRY_BYTES;
         mm_put(segment->owners + screen, &stream, sizeof stream);
         track->newest = number;
         track->segment = segment;
@@ -154,9 +153,8 @@ static bool regroup_screen(mm_appender *appender, mm_segment *segment, size_t sc
     mm_file *files = mm_screen_files(appender->log, segment, screen);
     mm_file *table = files + MM_TABLE_FILE, *heap = files + MM_HEAP_FILE;
     uint16_t *owners = (uint16_t *)segment->owners[screen].bytes;
-    const mm_entry *entries = (const mm_entry *)table->pending.bytes;
-    const uint32_t count = (uint32_t)(table->pending.size / sizeof(mm_entry));
-    const uint32_t first = (uint32_t)(table->stored / sizeof(mm_entry)), offset = (uint32_t)heap->stored;
+    const uint32_t count = (uint32_t)(table->pending.size / MM_ENTRY_BYTES);
+    const uint32_t first = (uint32_t)(table->stored / MM_ENTRY_BYTES), offset = (uint32_t)heap->stored;
 
     uint32_t ordered = 1;
     while (ordered < count && owners[ordered - 1] <= owners[ordered]) ordered++;
@@ -169,28 +167,30 @@ static bool regroup_screen(mm_appender *appender, mm_segment *segment, size_t sc
         return false;
     starts = memset(appender->scratch.bytes, 0, starts_size);
     uint32_t *numbers = (uint32_t *)(appender->scratch.bytes + starts_size);
-    mm_entry *new_entries = (mm_entry *)(numbers + count);
-    uint8_t *new_heap = (uint8_t *)(new_entries + count);
+    uint8_t *new_table = (uint8_t *)(numbers + count), *new_heap = new_table + table->pending.size;
 
-    for (uint32_t i = 0; i < count; i++) {
+    for (uint32_t i = 0, start = offset; i < count; i++) {
+        const uint32_t end = mm_entry_at(table->pending.bytes + (size_t)i * MM_ENTRY_BYTES).end;
         starts[owners[i] + 1].frames++;
-        starts[owners[i] + 1].bytes += entries[i].end - (i ? entries[i - 1].end : offset);
+        starts[owners[i] + 1].bytes += end - start;
+        start = end;
     }
     for (uint32_t stream = 1; stream <= appender->log->n_streams; stream++) {
         starts[stream].frames += starts[stream - 1].frames;
         starts[stream].bytes += starts[stream - 1].bytes;
     }
-    for (uint32_t i = 0; i < count; i++) {
-        uint32_t start = i ? entries[i - 1].end : offset, size = entries[i].end - start;
-        uint32_t place = starts[owners[i]].frames++;
+    for (uint32_t i = 0, start = offset; i < count; i++) {
+        const mm_entry entry = mm_entry_at(table->pending.bytes + (size_t)i * MM_ENTRY_BYTES);
+        const uint32_t size = entry.end - start, place = starts[owners[i]].frames++;
         memcpy(new_heap + starts[owners[i]].bytes, heap->pending.bytes + (start - offset), size);
         starts[owners[i]].bytes += size;
         numbers[i] = first + place;
-        new_entries[place] = (mm_entry){offset + starts[owners[i]].bytes,
-                                        renumber(entries[i].previous, first, numbers),
-                                        renumber(entries[i].base, first, numbers)};
+        mm_set_entry(new_table + (size_t)place * MM_ENTRY_BYTES,
+                     (mm_entry){offset + starts[owners[i]].bytes, renumber(entry.previous, first, numbers),
+                                renumber(entry.base, first, numbers)});
+        start = entry.end;
     }
-    memcpy(table->pending.bytes, new_entries, table->pending.size);
+    memcpy(table->pending.bytes, new_table, table->pending.size);
     memcpy(heap->pending.bytes, new_heap, heap->pending.size);
 
     uint32_t *windows = (uint32_t *)files[MM_WINDOW_FILE].pending.bytes;

@@ -4,7 +4,7 @@
 #include "log.h"
 #include "pool.h"
 
-#define CLAIM_ROWS 4            /* a thread takes this many observations at a time, or half if there are few */
+#define CLAIM_ROWS 8            /* the most observations that a thread takes at a time */
 #define COLD_ROWS 256           /* observations asked of the disk at once */
 #define MAX_SLOTS (MM_MAX_DEPTH + 1)
 #define MAX_COPIES (4 * MM_MAX_DEPTH)
@@ -35,22 +35,24 @@ typedef struct {
     uint32_t keys[MAX_SLOTS]; /* that of each slot's frame */
     mm_buffer space; /* the key frame, then the slots, then room for one record */
     uint8_t *key_frame;
-    uintptr_t coming; /* the output of the row being decoded */
+    uintptr_t coming[2]; /* outputs about to be written, for key frames and for patches to fetch */
     copy copies[MAX_COPIES];
     size_t n_copies;
     bool large;
 } decoder;
 
-static bool read_entry(mm_log *log, mm_file *table, uint32_t number, mm_entry *entry) {
-    return mm_copy(log, table, (uint64_t)number * sizeof *entry, entry, sizeof *entry);
+static inline bool read_entry(mm_log *log, mm_file *table, uint32_t number, mm_entry *entry) {
+    const uint8_t *bytes = mm_file_read(table, (uint64_t)number * MM_ENTRY_BYTES, MM_ENTRY_BYTES);
+    if (bytes) *entry = mm_entry_at(bytes);
+    return bytes || mm_fail(log, table, (uint64_t)number * MM_ENTRY_BYTES);
 }
 
 static inline bool find_record(mm_log *log, mm_file *table, uint32_t number, record *found) {
     mm_entry pair[2];
-    const uint64_t at = (uint64_t)number * sizeof(mm_entry);
-    const uint8_t *both = number ? mm_file_read(table, at - sizeof(mm_entry), sizeof pair) : NULL;
+    const uint64_t at = (uint64_t)number * MM_ENTRY_BYTES;
+    const uint8_t *both = number ? mm_file_read(table, at - MM_ENTRY_BYTES, 2 * MM_ENTRY_BYTES) : NULL;
     if (both) {
-        memcpy(pair, both, sizeof pair);
+        pair[0] = mm_entry_at(both), pair[1] = mm_entry_at(both + MM_ENTRY_BYTES);
     } else { /* the first of the file, or of its pending part */
         pair[0].end = 0;
         if ((number && !read_entry(log, table, number - 1, pair)) || !read_entry(log, table, number, pair + 1))
@@ -75,7 +77,7 @@ static bool find_frames(mm_log *log, mm_segment *segment, size_t screen, int64_t
         if (k < depth) numbers[k] = number;
         if (!k) break;
         if (!read_entry(log, files + MM_TABLE_FILE, number, &entry)) return false;
-        if (entry.previous >= number) return mm_fail(log, files + MM_TABLE_FILE, (uint64_t)number * sizeof entry);
+        if (entry.previous >= number) return mm_fail(log, files + MM_TABLE_FILE, (uint64_t)number * MM_ENTRY_BYTES);
         number = entry.previous;
     }
     return true;
@@ -123,10 +125,11 @@ static bool apply(decoder *d, const record *r, uint8_t *frame) {
     if (!bytes) return mm_fail(d->log, heap, r->start);
     if (r->base == MM_ZSTD_FRAME)
         return (d->layout->codec == MM_ZSTD && mm_zstd.unpack(bytes, r->size, frame, d->size)) || mm_fail(d->log, heap, r->start);
-    uint64_t edge = r->start < heap->stored ? heap->stored : mm_file_size(heap);
-    if ((uint64_t)r->start + r->size + MM_LANE > edge) bytes = memcpy(spare, bytes, r->size);
+    const bool stored = r->start < heap->stored;
+    const uint64_t low = stored ? 0 : heap->stored, high = stored ? heap->stored : mm_file_size(heap);
+    if (r->start < low + MM_LANE || (uint64_t)r->start + r->size + MM_LANE > high) bytes = memcpy(spare, bytes, r->size);
     bool sound = r->base == MM_KEY_FRAME ? mm_simd->unfold(d->layout, frame, bytes, r->size, d->coming)
-                                         : mm_simd->patch(d->layout, frame, d->key_frame, bytes, r->size);
+                                         : mm_simd->patch(d->layout, frame, d->key_frame, bytes, r->size, d->coming + 1);
     return sound || mm_fail(d->log, heap, r->start);
 }
 
@@ -225,7 +228,7 @@ static void want(mm_log *log, size_t screen, int64_t ref, int stage) {
     if (!mm_copy(log, files + MM_WINDOW_FILE, at, &window, sizeof window)) return;
     uint64_t number = window >> 8, low = number > TABLE_SPAN ? number - TABLE_SPAN : 0;
     if (stage == WANT_TABLE) {
-        mm_want(log, files + MM_TABLE_FILE, low * sizeof(mm_entry), (number + 1 - low) * sizeof(mm_entry));
+        mm_want(log, files + MM_TABLE_FILE, low * MM_ENTRY_BYTES, (number + 1 - low) * MM_ENTRY_BYTES);
         return;
     }
     /* Back through both stacks, then through the patches under the oldest frame. Records that lie
@@ -251,7 +254,7 @@ typedef struct {
     const int64_t *const *refs;
     uint8_t *const *outs;
     atomic_size_t next_row;
-    size_t stop_row, claim;
+    size_t stop_row, threads;
     bool large;
 } job;
 
@@ -267,7 +270,8 @@ static void want_rows(const job *j, size_t from, size_t to, int stage) {
 static bool read_row(decoder *d, const job *j, size_t row) {
     const size_t end = (row + 1) * j->width, size = j->log->screen_sizes[j->screen];
     size_t at[2] = {j->refs[0] ? row * j->width : end, j->refs[1] ? row * j->width : end};
-    d->coming = (uintptr_t)j->outs[!j->refs[0]] + row * j->width * size;
+    d->coming[0] = (uintptr_t)j->outs[!j->refs[0]] + row * j->width * size;
+    d->coming[1] = j->refs[0] && j->refs[1] ? (uintptr_t)j->outs[1] + row * j->width * size : d->coming[0] + j->width * size;
     while (at[0] < end || at[1] < end) {
         int side = at[0] == end || (at[1] < end && j->refs[1][at[1]] < j->refs[0][at[0]]);
         if (!read_observation(d, j->refs[side][at[side]], j->outs[side] + at[side] * size)) return false;
@@ -276,14 +280,23 @@ static bool read_row(decoder *d, const job *j, size_t row) {
     return make_copies(d);
 }
 
+/* The cache misses of one claim overlap, and the last claims are small so that the threads end together. */
+static bool claim(job *j, size_t *from, size_t *to) {
+    const size_t most = (CLAIM_ROWS + j->width - 1) / j->width;
+    *from = j->next_row;
+    do {
+        const size_t share = (j->stop_row - *from + 2 * j->threads - 2) / (2 * j->threads - 1);
+        *to = *from + (share < most ? share : most);
+    } while (*from < *to && !atomic_compare_exchange_weak(&j->next_row, from, *to));
+    return *from < *to;
+}
+
 static void work(void *argument) {
     job *j = argument;
-    const size_t claim = j->claim;
     const bool warm = !j->log->cold;
     decoder d = {.log = j->log, .screen = j->screen, .large = j->large};
     bool sound = true;
-    for (size_t from; sound && (from = atomic_fetch_add(&j->next_row, claim)) < j->stop_row;) {
-        const size_t to = from + claim < j->stop_row ? from + claim : j->stop_row;
+    for (size_t from, to; sound && claim(j, &from, &to);) {
         for (int stage = WANT_WINDOW; warm && stage <= WANT_HEAP; stage++) want_rows(j, from, to, stage);
         for (size_t row = from; sound && row < to; row++) sound = read_row(&d, j, row);
     }
@@ -295,10 +308,9 @@ void mm_gather(mm_log *log, size_t screen, const int64_t *const refs[2], uint8_t
                size_t width) {
     const size_t size = n * width * log->screen_sizes[screen] * (!!refs[0] + !!refs[1]);
     const size_t rows = !log->cold ? n : width < COLD_ROWS ? COLD_ROWS / width : 1;
-    const size_t claim = (CLAIM_ROWS / (n > 64 ? 1 : 2) + width - 1) / width;
     size_t threads = size / THREAD_BYTES < (size_t)log->threads ? size / THREAD_BYTES : (size_t)log->threads;
     if (threads > n) threads = n;
-    job j = {log, screen, width, refs, outs, .claim = claim, .large = size > LARGE_BYTES};
+    job j = {log, screen, width, refs, outs, .threads = threads ? threads : 1, .large = size > LARGE_BYTES};
     for (size_t from = 0; from < n && !log->fault && !log->out_of_memory; from += rows) {
         j.next_row = from;
         j.stop_row = from + rows < n ? from + rows : n;

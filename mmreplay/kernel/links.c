@@ -10,8 +10,16 @@ uint8_t mm_flags(mm_log *log, int64_t id) {
     return flags;
 }
 
+uint32_t mm_step(mm_log *log, int64_t id) {
+    mm_segment *segment = mm_locate(log, id);
+    uint32_t step;
+    mm_copy(log, segment->files + MM_STEP_FILE, (uint64_t)(id - segment->first) * sizeof step, &step, sizeof step);
+    return step;
+}
+
 mm_link mm_link_of(mm_log *log, int64_t id) {
     mm_segment *segment = mm_locate(log, id);
+    if (!mm_file_size(segment->files + MM_LINK_FILE) && mm_flags(log, id) & MM_LONE) return mm_lone_link(id);
     mm_link link;
     uint64_t at = (uint64_t)(id - segment->first) * sizeof link;
     mm_copy(log, segment->files + MM_LINK_FILE, at, &link, sizeof link);
@@ -30,6 +38,13 @@ void mm_want_rows(mm_log *log, const int64_t *ids, size_t n) {
     }
 }
 
+void mm_want_steps(mm_log *log, const int64_t *ids, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        mm_segment *segment = ids[i] < 0 ? NULL : mm_locate(log, ids[i]);
+        if (segment) mm_want(log, segment->files + MM_STEP_FILE, 4 * (uint64_t)(ids[i] - segment->first), 4);
+    }
+}
+
 int64_t mm_before(mm_log *log, int64_t id) {
     if (!(mm_flags(log, id) & MM_CONTINUES)) return -1;
     int64_t back = log->n_streams == 1 ? 1 : mm_link_of(log, id).back;
@@ -41,6 +56,11 @@ static int64_t search(mm_log *log, int64_t id, uint16_t stream) {
     while (id < log->stop) {
         mm_segment *segment = mm_locate(log, id);
         mm_file *file = segment->files + MM_LINK_FILE;
+        if (!mm_file_size(file)) {
+            if (mm_link_of(log, id).stream == stream) return id;
+            id++;
+            continue;
+        }
         uint64_t at = (uint64_t)(id - segment->first) * sizeof(mm_link);
         uint64_t rows = ((at < file->stored ? file->stored : mm_file_size(file)) - at) / sizeof(mm_link);
         if (rows > SCAN_ROWS) rows = SCAN_ROWS;
@@ -126,7 +146,7 @@ bool mm_drawable(mm_log *log, int64_t id, const mm_rule *rule, mm_short *memo) {
     uint8_t flags = mm_flags(log, id);
     if (!rule->sequence && !has_target(flags)) return false;
     if (rule->episode_start && !(flags & MM_FIRST)) return false;
-    if (rule->stride > 1 && mm_link_of(log, id).step % rule->stride) return false;
+    if (rule->stride > 1 && mm_step(log, id) % rule->stride) return false;
     if (rule->history > 1 && mm_history(log, 2 * id, rule->history, NULL) < 0) return false;
     if (rule->ahead > 1 && !is_long_enough(log, id, rule, memo)) return false;
     return rule->history <= 1 || !rule->cross_runs || !meets_a_cut(log, id, rule->span);

@@ -14,24 +14,26 @@
 #define MM_MAX_DEPTH 64
 #define MM_SLICES 1024
 
-enum { MM_TERMINATED = 1, MM_TRUNCATED = 2, MM_HAS_NEXT = 4, MM_FIRST = 8, MM_CONTINUES = 16 };
-enum { MM_FLAGS_FILE, MM_LINK_FILE, MM_FIXED_FILES }; /* then the columns, then three per screen */
+enum { MM_TERMINATED = 1, MM_TRUNCATED = 2, MM_HAS_NEXT = 4, MM_FIRST = 8, MM_CONTINUES = 16, MM_LONE = 32 };
+enum { MM_FLAGS_FILE, MM_STEP_FILE, MM_LINK_FILE, MM_FIXED_FILES }; /* then the columns, then three per screen */
 enum { MM_WINDOW_FILE, MM_TABLE_FILE, MM_HEAP_FILE, MM_SCREEN_FILES };
 
 typedef struct __attribute__((packed)) {
     uint32_t back; /* ids back to the stream's previous row; 0 if there is none */
-    uint32_t step; /* rows before this one in its run */
     uint16_t stream;
 } mm_link;
 
+/* The link of a row that is MM_LONE. A segment of only such rows has an empty link file. */
+static inline mm_link mm_lone_link(int64_t id) { return (mm_link){id > 0, 0}; }
+
 /* A window is (newest frame << 8 | shift): next_obs ends at that frame, and obs `shift` before. */
 #define MM_UNKNOWN_SHIFT 255
-#define MM_MAX_FRAMES (1u << 24)
+#define MM_MAX_FRAMES 0xFFFF00u
 
-#define MM_NO_FRAME UINT32_MAX
-#define MM_RAW_FRAME UINT32_MAX
-#define MM_KEY_FRAME (UINT32_MAX - 1)
-#define MM_ZSTD_FRAME (UINT32_MAX - 2)
+#define MM_NO_FRAME 0xFFFFFFu
+#define MM_RAW_FRAME 0xFFFFFFu
+#define MM_KEY_FRAME 0xFFFFFEu
+#define MM_ZSTD_FRAME 0xFFFFFDu
 #define MM_MAX_CHAIN 256 /* most records behind one frame */
 
 typedef struct {
@@ -39,6 +41,22 @@ typedef struct {
     uint32_t previous; /* the frame before it in its stream: a lower number, or MM_NO_FRAME */
     uint32_t base;     /* the frame it patches: a lower number; or one of the three kinds above */
 } mm_entry;
+
+#define MM_ENTRY_BYTES 10 /* in the table, where the two numbers have three bytes each */
+
+static inline mm_entry mm_entry_at(const uint8_t *bytes) {
+    uint32_t end;
+    uint64_t rest;
+    memcpy(&end, bytes, sizeof end);
+    memcpy(&rest, bytes + 2, sizeof rest);
+    return (mm_entry){end, rest >> 16 & MM_NO_FRAME, (uint32_t)(rest >> 40)};
+}
+
+static inline void mm_set_entry(uint8_t *bytes, mm_entry entry) {
+    memcpy(bytes, &entry.end, 4);
+    memcpy(bytes + 4, &entry.previous, 3);
+    memcpy(bytes + 7, &entry.base, 3);
+}
 
 /* The binding sets these before it lets a layout have MM_ZSTD. `pack` may return MM_TOO_BIG. */
 typedef struct {
@@ -159,9 +177,11 @@ typedef struct {
 } mm_short;
 
 uint8_t mm_flags(mm_log *, int64_t id);
+uint32_t mm_step(mm_log *, int64_t id); /* the rows before it in its run */
 mm_link mm_link_of(mm_log *, int64_t id);
 /* Asks for the flags of rows, and for their links where streams interleave. */
 void mm_want_rows(mm_log *, const int64_t *ids, size_t n);
+void mm_want_steps(mm_log *, const int64_t *ids, size_t n);
 int64_t mm_before(mm_log *, int64_t id);
 int64_t mm_after(mm_log *, int64_t id, bool cross_runs);
 /* Walks a window of at most `length` rows, and returns how many it has: none from -1. `ids` may be NULL. */

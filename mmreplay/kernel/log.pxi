@@ -284,9 +284,10 @@ cdef class Log:
         cdef size_t i, n = cnp.PyArray_SIZE(ids)
         with nogil:
             mm_want_rows(&self.c, values, n)
+            mm_want_steps(&self.c, values, n)
             for i in range(n):
                 first.data[i] = values[i] >= 0 and mm_flags(&self.c, values[i]) & MM_FIRST != 0
-                (<int64_t *> steps.data)[i] = mm_link_of(&self.c, values[i]).step if values[i] >= 0 else 0
+                (<int64_t *> steps.data)[i] = mm_step(&self.c, values[i]) if values[i] >= 0 else 0
         self.finish()
         return first, steps
 
@@ -303,7 +304,7 @@ cdef class Log:
                 mm_want_rows(&self.c, values, n)
             for i in range(n):
                 link = mm_link_of(&self.c, values[i])
-                if not link.step or not newest[link.stream]:
+                if not mm_flags(&self.c, values[i]) & MM_CONTINUES or not newest[link.stream]:
                     (<int64_t *> firsts.data)[count] = values[i]
                     count += 1
                     newest[link.stream] = count

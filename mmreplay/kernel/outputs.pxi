@@ -61,7 +61,7 @@ cdef class Lease:
 
 cdef Lease lease(size_t size):
     cdef Lease block = Lease.__new__(Lease)
-    cdef size_t slot = pool_count, unit = HUGE_PAGE if size > HUGE_PAGE else POOLED_MIN
+    cdef size_t slot = pool_count, unit = HUGE_PAGE if size > HUGE_PAGE // 4 else POOLED_MIN
     block.size = (size + unit - 1) // unit * unit
     while slot:  # newest first: it is the likeliest to be in the cache
         slot -= 1

@@ -3,6 +3,7 @@
  * Lanes are the compiler's generic vectors, which become NEON on Arm and SSE2 on x86. Shuffles and
  * CRC-32C, which C has no words for, use Arm's instructions where there are any.
  */
+#include <stdlib.h>
 #include <string.h>
 
 #include "simd.h"
@@ -18,12 +19,11 @@
 #define ROUTINE
 
 typedef uint8_t lane __attribute__((vector_size(MM_LANE)));
-typedef uint16_t lane_words __attribute__((vector_size(MM_LANE)));
 typedef uint64_t lane_halves __attribute__((vector_size(MM_LANE)));
 
 _Alignas(64) uint8_t mm_spread_order[256][MM_LANE], mm_pack_order[256][MM_LANE], mm_repeat_order[MM_LANE + 1][MM_LANE];
 uint16_t mm_strides[256];
-static uint8_t bytes_of_mask[256];
+uint8_t mm_covering_mask[1 << MM_LANE], mm_mask_size[256];
 static uint32_t crc_table[8][256];
 
 static inline uint64_t load64(const uint8_t *bytes) {
@@ -31,8 +31,6 @@ static inline uint64_t load64(const uint8_t *bytes) {
     memcpy(&value, bytes, sizeof value);
     return value;
 }
-
-static inline size_t word_bytes(size_t mask) { return bytes_of_mask[mask]; }
 
 static inline lane load(const uint8_t *bytes) {
     lane value;
@@ -51,10 +49,9 @@ static inline unsigned changed_lanes(const uint8_t *a, const uint8_t *b) {
     return changed;
 }
 
-static inline unsigned diff_mask(lane a, lane b) {
-    const lane_words differs = (lane_words)((lane_words)a != (lane_words)b);
-    const lane_halves bits = (lane_halves)(differs & (lane_words){1, 2, 4, 8, 16, 32, 64, 128});
-    return (unsigned)((bits[0] | bits[1]) * 0x0001000100010001u >> 48);
+static inline unsigned changed_bytes(lane a, lane b) {
+    const lane_halves bits = (lane_halves)(a != b) & 0x8040201008040201u;
+    return (unsigned)(bits[0] * 0x0101010101010101u >> 56 | bits[1] * 0x0101010101010101u >> 56 << 8);
 }
 
 #ifdef __aarch64__
@@ -65,8 +62,8 @@ static inline void pack(lane bytes, unsigned mask, uint8_t *end) {
     store(end - MM_LANE, shuffle(bytes, load(mm_pack_order[mask])));
 }
 
-static inline lane blend(lane base, const uint8_t *words, size_t mask) {
-    return (lane)vqtbx1q_u8((uint8x16_t)base, vld1q_u8(words), vld1q_u8(mm_spread_order[mask]));
+static inline lane blend(lane base, const uint8_t *bytes, size_t mask) {
+    return (lane)vqtbx1q_u8((uint8x16_t)base, vld1q_u8(bytes), vld1q_u8(mm_spread_order[mask]));
 }
 
 #else
@@ -79,31 +76,31 @@ static inline lane shuffle(lane bytes, lane order) {
     return result;
 }
 
+/* With no shuffle, each of a mask's two spans moves as a whole. */
+static struct {
+    lane chosen[2];
+    uint8_t shift[2], stop[2], last_size;
+} spans[256];
+
 static inline void pack(lane bytes, unsigned mask, uint8_t *end) {
-    for (int word = 7; word >= 0; word--) {
-        const uint16_t value = ((lane_words)bytes)[word];
-        memcpy(end - 2, &value, 2);
-        end -= 2 * (mask >> word & 1);
-    }
+    uint8_t padded[2 * MM_LANE] = {0};
+    store(padded + MM_LANE, bytes);
+    store(end - MM_LANE, load(padded + spans[mask].stop[1]));
+    store(end - MM_LANE - spans[mask].last_size, load(padded + spans[mask].stop[0]));
 }
 
-/* With no shuffle, each word moves up by 4, 2 and 1 places as the table says. */
-static lane_words moves[256][4];
-
-static inline lane_words choose(lane_words where, lane_words a, lane_words b) { return (where & a) | (~where & b); }
-
-static inline lane blend(lane base, const uint8_t *words, size_t mask) {
-    lane_halves v = (lane_halves)load(words);
-    v = (lane_halves)choose(moves[mask][2], (lane_words)(lane_halves){0, v[0]}, (lane_words)v);
-    v = (lane_halves)choose(moves[mask][1], (lane_words)(v << 32 | (lane_halves){0, v[0]} >> 32), (lane_words)v);
-    v = (lane_halves)choose(moves[mask][0], (lane_words)(v << 16 | (lane_halves){0, v[0]} >> 48), (lane_words)v);
-    return (lane)choose(moves[mask][3], (lane_words)v, (lane_words)base);
+static inline lane blend(lane base, const uint8_t *bytes, size_t mask) {
+    const lane *chosen = spans[mask].chosen;
+    return (load(bytes - spans[mask].shift[0]) & chosen[0]) | (load(bytes - spans[mask].shift[1]) & chosen[1]) |
+           (base & ~(chosen[0] | chosen[1]));
 }
 
 static void plan_move(unsigned mask, unsigned from, unsigned to) {
-    for (int bit = 2; bit >= 0; bit--)
-        if ((to - from) >> bit & 1) moves[mask][bit][from += 1u << bit] = 0xFFFF;
-    moves[mask][3][to] = 0xFFFF;
+    const bool second = from && to - from != spans[mask].shift[0];
+    spans[mask].chosen[second][to] = 255;
+    spans[mask].shift[second] = (uint8_t)(to - from);
+    spans[mask].stop[second] = (uint8_t)(to + 1);
+    spans[mask].last_size += second;
 }
 
 #endif
@@ -139,6 +136,47 @@ __attribute__((target("+crc"))) static uint32_t crc32c_arm(uint32_t crc, const u
 mm_routines mm_portable = {"portable", fold, diff, unfold, patch, split, join, copy_out, crc32c};
 const mm_routines *mm_simd = &mm_portable;
 
+static void enter_mask(unsigned mask, unsigned bits) {
+    mm_covering_mask[bits] = (uint8_t)mask;
+    mm_mask_size[mask] = (uint8_t)__builtin_popcount(bits);
+    for (unsigned byte = 0, packed = 0; byte < MM_LANE; byte++) {
+        const bool chosen = bits >> byte & 1;
+        mm_spread_order[mask][byte] = chosen ? (uint8_t)packed : 0x80;
+#ifndef __aarch64__
+        if (chosen) plan_move(mask, packed, byte);
+#endif
+        if (chosen) mm_pack_order[mask][MM_LANE - mm_mask_size[mask] + packed++] = (uint8_t)byte;
+    }
+}
+
+static unsigned span(unsigned from, unsigned to) { return (1u << to) - (1u << from); }
+
+static int smaller_first(const void *a, const void *b) {
+    const int x = *(const uint16_t *)a, y = *(const uint16_t *)b;
+    return (__builtin_popcount(x) << MM_LANE | x) - (__builtin_popcount(y) << MM_LANE | y);
+}
+
+/* The masks are no byte, any one span, and the smallest pairs of spans with even ends. */
+static void fill_masks(void) {
+    uint16_t list[256 + 7] = {0};
+    size_t count = 1;
+    for (unsigned from = 0; from < MM_LANE; from++)
+        for (unsigned to = from + 1; to <= MM_LANE; to++) list[count++] = (uint16_t)span(from, to);
+    const size_t singles = count;
+    for (unsigned a = 0; a < MM_LANE; a += 2)
+        for (unsigned b = a + 2; b < MM_LANE; b += 2)
+            for (unsigned c = b + 2; c < MM_LANE; c += 2)
+                for (unsigned d = c + 2; d <= MM_LANE; d += 2) list[count++] = (uint16_t)(span(a, b) | span(c, d));
+    qsort(list + singles, count - singles, sizeof *list, smaller_first);
+    qsort(list, 256, sizeof *list, smaller_first);
+
+    memset(mm_covering_mask, 255, sizeof mm_covering_mask);
+    for (unsigned mask = 0; mask < 256; mask++) enter_mask(mask, list[mask]);
+    for (size_t bit = 1; bit < sizeof mm_covering_mask; bit *= 2) /* what covers more bytes covers fewer */
+        for (uint8_t *fewer = mm_covering_mask; fewer < mm_covering_mask + sizeof mm_covering_mask; fewer += 2 * bit)
+            for (size_t i = 0; i < bit; i++) fewer[i] = fewer[i] < fewer[i + bit] ? fewer[i] : fewer[i + bit];
+}
+
 static void fill_tables(void) {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t crc = byte;
@@ -146,22 +184,11 @@ static void fill_tables(void) {
         crc_table[0][byte] = crc;
         const uint32_t gap = byte >> 2 < MM_LEAP ? byte >> 2 : MM_LEAP * ((byte >> 2) - MM_LEAP + 1);
         mm_strides[byte] = (uint16_t)((gap + 1) * MM_LANE);
-        bytes_of_mask[byte] = (uint8_t)(2 * __builtin_popcount(byte));
     }
     for (int k = 1; k < 8; k++)
         for (int byte = 0; byte < 256; byte++)
             crc_table[k][byte] = crc_table[k - 1][byte] >> 8 ^ crc_table[0][crc_table[k - 1][byte] & 255];
-    for (unsigned mask = 0; mask < 256; mask++) {
-        unsigned packed = 0, start = MM_LANE - bytes_of_mask[mask];
-        for (unsigned byte = 0; byte < MM_LANE; byte++) {
-            bool chosen = mask >> byte / 2 & 1;
-            mm_spread_order[mask][byte] = chosen ? (uint8_t)packed : 0x80;
-#ifndef __aarch64__
-            if (chosen) plan_move(mask, packed / 2, byte / 2);
-#endif
-            if (chosen) mm_pack_order[mask][start + packed++] = (uint8_t)byte;
-        }
-    }
+    fill_masks();
     for (unsigned n = 1; n <= MM_LANE; n++)
         for (unsigned byte = 0; byte < MM_LANE; byte++) mm_repeat_order[n][byte] = (uint8_t)(MM_LANE - n + byte % n);
 #if defined(__aarch64__) && defined(__linux__)

@@ -10,7 +10,7 @@
 #error "mmreplay needs a little-endian machine"
 #endif
 
-#define MM_LANE 16           /* a patch covers one lane: eight 2-byte words */
+#define MM_LANE 16           /* a patch covers one lane */
 #define MM_LEAP 56           /* longer gaps between patches are counted in multiples of this */
 #define MM_TOO_BIG SIZE_MAX  /* the encoder passed its limit */
 
@@ -31,7 +31,11 @@ static inline size_t mm_frame_size(const mm_layout *l) { return (size_t)l->outer
 
 /* For the first byte of a patch's header: the bytes from the last patched lane to this one. */
 extern uint16_t mm_strides[256];
-/* Orders of bytes: to spread and to pack the words of a mask, and to repeat a lane's last n bytes.
+/* A mask names bytes of a lane, by its place in a list of 256 that is ordered by their number.
+ * For any set of bytes, one bit each, this is the first mask that includes them. */
+extern uint8_t mm_covering_mask[1 << MM_LANE];
+extern uint8_t mm_mask_size[256];
+/* Orders of bytes: to spread and to pack those of a mask, and to repeat a lane's last n bytes.
  * In the first, the top bit marks the bytes that stay. */
 extern uint8_t mm_spread_order[256][MM_LANE], mm_pack_order[256][MM_LANE], mm_repeat_order[MM_LANE + 1][MM_LANE];
 
@@ -45,11 +49,12 @@ typedef struct {
     size_t (*diff)(const mm_layout *, const uint8_t *frame, const uint8_t *base, const uint8_t *key,
                    uint8_t *out, size_t limit);
     /* The decoders accept any bytes, and return false for a malformed record. They may load, but
-     * never use, MM_LANE bytes past its end. A forged patch may copy from the padded frame's worth
+     * never use, MM_LANE bytes on either side of it. A forged patch may copy from the padded frame's worth
      * of bytes before `frame`, so those must be the caller's own.
-     * Unfolding leaves the memory idle, so it fetches the output at the address `coming`. */
-    bool (*unfold)(const mm_layout *, uint8_t *frame, const uint8_t *record, size_t size, uintptr_t coming);
-    bool (*patch)(const mm_layout *, uint8_t *frame, const uint8_t *key, const uint8_t *record, size_t size);
+     * Decoding leaves the memory idle, so they fetch the output from the address `*coming` on, and move it. */
+    bool (*unfold)(const mm_layout *, uint8_t *frame, const uint8_t *record, size_t size, uintptr_t *coming);
+    bool (*patch)(const mm_layout *, uint8_t *frame, const uint8_t *key, const uint8_t *record, size_t size,
+                  uintptr_t *coming);
     /* Between an observation and its frames. */
     void (*split)(const mm_layout *, const uint8_t *observation, uint8_t *frames);
     void (*join)(const mm_layout *, const uint8_t *const *frames, uint8_t *observation);

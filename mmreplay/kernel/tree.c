@@ -122,7 +122,9 @@ static inline void put(mm_tree *tree, int64_t id, float priority) {
 static void fill(mm_tree *tree, int64_t from, int64_t to, float priority) {
     while (from < to) {
         const int64_t edge = (from / MM_CHUNK + 1) * MM_CHUNK, end = edge < to ? edge : to;
-        for (int64_t id = from; id < end; id++) put(tree, id, priority);
+        float *leaves = mm_chunk_of(tree, from)->leaves + from % MM_CHUNK;
+        for (int64_t id = from; tree->ranked && id < end; id++) put(tree, id, priority);
+        for (int64_t i = 0; !tree->ranked && i < end - from; i++) leaves[i] = priority;
         if (has_sums(tree)) {
             recompute(tree, index_of(tree, from), (size_t)(from % MM_CHUNK), (size_t)((end - 1) % MM_CHUNK), true);
             recompute_above(tree, index_of(tree, from));
@@ -184,7 +186,19 @@ bool mm_tree_cover(mm_tree *tree, int64_t start, int64_t stop, float priority) {
     return true;
 }
 
+static void set_leaves(mm_tree *tree, const int64_t *ids, const float *priorities, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        if (ids[i] < tree->start || ids[i] >= tree->stop) continue;
+        float *leaf = tree->chunks[index_of(tree, ids[i])]->leaves + (size_t)ids[i] % MM_CHUNK;
+        if (*leaf >= 0) *leaf = priorities[i] > 0 ? priorities[i] : 0;
+    }
+}
+
 void mm_tree_set(mm_tree *tree, const int64_t *ids, const float *priorities, size_t n, bool mark) {
+    if (tree->stale && !mark) { /* as in loading */
+        set_leaves(tree, ids, priorities, n);
+        return;
+    }
     const bool many = 16 * n > tree->width; /* then one sweep of the heap beats a climb for each */
     for (size_t i = 0; i < n; i++) {
         if (i + AHEAD < n && ids[i + AHEAD] >= tree->start && ids[i + AHEAD] < tree->stop) {

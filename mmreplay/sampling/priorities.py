@@ -116,7 +116,7 @@ class Priorities:
         tree.cover(store.log.start, store.log.stop, self.highest)
         try:
             for ids, values in _records(journal, at or 0):
-                new = ids >= kept
+                new = ids >= kept if kept else slice(None)
                 tree.set(ids[new], values[new], False)
                 self._logged = max(self._logged, min(int(ids[-1]) + 1, store.log.stop))
         except DamageError:

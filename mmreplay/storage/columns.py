@@ -5,9 +5,11 @@ from typing import Any
 from mmreplay import kernel
 from mmreplay.schema import Leaf, Schema, leaves
 
-LINK_BYTES = 10
+STEP_BYTES = 4
+LINK_BYTES = 6
+LINK_FILE = 2  # empty where every row follows the one before in stream 0
 WINDOW_BYTES = 4
-ENTRY_BYTES = 12
+ENTRY_BYTES = 10
 
 
 class Columns:
@@ -28,8 +30,8 @@ class Columns:
             for field, tree in (schema or {}).items()
             for position, leaf in enumerate(leaves(tree))
         }
-        self.suffixes = ["flags", "link", *(label[leaf.name] for leaf in self.plain)]
-        self.row_bytes: list[int | None] = [1, LINK_BYTES]  # None for files that are not per row
+        self.suffixes = ["flags", "step", "link", *(label[leaf.name] for leaf in self.plain)]
+        self.row_bytes: list[int | None] = [1, STEP_BYTES, LINK_BYTES]  # None unless per row
         self.row_bytes += [leaf.size * (1 + (leaf in self.observed)) for leaf in self.plain]
         for leaf in self.screens:
             self.suffixes += [
@@ -38,7 +40,7 @@ class Columns:
             self.row_bytes += [WINDOW_BYTES, None, None]
 
     def table_file(self, screen: int) -> int:
-        return 2 + len(self.plain) + 3 * screen + 1
+        return LINK_FILE + 1 + len(self.plain) + 3 * screen + 1
 
     def new_log(self, threads: int) -> kernel.Log:
         plain: list[Any] = [(leaf.shape, leaf.dtype, leaf in self.observed) for leaf in self.plain]

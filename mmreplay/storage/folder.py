@@ -3,7 +3,7 @@
 import errno
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from mmreplay import kernel
@@ -11,7 +11,6 @@ from mmreplay.errors import DeniedError, Error, StorageError
 
 MAX_OPEN_FILES = 64
 WRITEBACK_BYTES = 256 << 10
-SLOW_UNLINK_BYTES = 8 << 20
 
 _SPACE = "Nothing committed is lost. Free some space, then repeat the call."
 _ADVICE = {
@@ -76,17 +75,6 @@ def make_folders(path: str) -> bool:
     return True
 
 
-def _unlink(path: str) -> None:
-    """The name goes at once. A large file's space is freed a moment later, with no wait for it."""
-    is_slow = os.lstat(path).st_size >= SLOW_UNLINK_BYTES
-    descriptor = os.open(path, os.O_RDONLY) if is_slow else None
-    try:
-        os.unlink(path)
-    finally:
-        if descriptor is not None:
-            kernel.close_later(descriptor)
-
-
 class Folder:
     """Writes the files of one folder, and remembers which of them are not durable yet.
 
@@ -101,6 +89,7 @@ class Folder:
         self.durable = durable
         self._unsynced: dict[str, int] = {}
         self._has_new_names = inherited  # a killed writer may not have synced its last rename
+        self._has_pinned = False
 
     def check(self) -> None:
         if self.failure:
@@ -115,7 +104,7 @@ class Folder:
         with explained(f"write {path}"):
             if name not in self._unsynced:
                 if len(self._unsynced) >= MAX_OPEN_FILES:
-                    self._sync_file(next(iter(self._unsynced)))
+                    self._sync_files(list(self._unsynced)[: MAX_OPEN_FILES // 4])
                 self.created.add(name)
                 self._has_new_names |= at == 0
                 flags = os.O_WRONLY | (os.O_CREAT if at == 0 else 0)
@@ -141,12 +130,15 @@ class Folder:
 
     def sync(self) -> None:
         """Makes every file written so far durable, under its name."""
-        for descriptor in self._unsynced.values() if self.durable else ():
-            kernel.start_writeback(descriptor)  # lets the file system journal them all at once
-        for name in list(self._unsynced):
-            self._sync_file(name)
+        self._sync_files(list(self._unsynced))
         if self._has_new_names:
             self._sync_names()
+
+    def _sync_files(self, names: list[str]) -> None:
+        for name in names if self.durable else ():
+            kernel.start_writeback(self._unsynced[name])  # the disk then takes them all at once
+        for name in names:
+            self._sync_file(name)
 
     def _sync_names(self) -> None:
         with self._syncing():
@@ -172,13 +164,25 @@ class Folder:
             os.close(self._unsynced.pop(name))
         with suppress(OSError):
             with suppress(FileNotFoundError):
-                _unlink(os.path.join(self.path, name))
+                os.unlink(os.path.join(self.path, name))
             self.created.discard(name)
+
+    def remove_all(self, names: Collection[str]) -> None:
+        """Likewise. The names go at once, and the space by the time of `close`."""
+
+        def remove() -> None:
+            for name in names:
+                self.remove(name)
+
+        self._has_pinned |= bool(names)
+        kernel.while_pinned((os.path.join(self.path, name) for name in names), remove)
 
     def close(self) -> None:
         while self._unsynced:
             with suppress(OSError):
                 os.close(self._unsynced.popitem()[1])
+        if self._has_pinned:
+            kernel.wait_for_unpins()
 
     def _sync_file(self, name: str) -> None:
         with self._syncing():

@@ -12,7 +12,7 @@ from mmreplay import schema as schemas
 from mmreplay.errors import DamageError, Error, FormatError, NotFoundError
 from mmreplay.schema import Declared, Leaf
 from mmreplay.storage import stacks
-from mmreplay.storage.columns import ENTRY_BYTES, Columns
+from mmreplay.storage.columns import ENTRY_BYTES, LINK_FILE, Columns
 from mmreplay.storage.folder import explained
 from mmreplay.storage.stacks import Stack
 from mmreplay.values import MAX_ID
@@ -243,7 +243,9 @@ def _segment(node: dict[str, Any], columns: Columns) -> SetInfo:
             _framing(*pair) for pair in zip(node["framings"], columns.screens, strict=True)
         ),
     )
-    for size, width in zip(info.sizes, columns.row_bytes, strict=True):
+    for index, (size, width) in enumerate(zip(info.sizes, columns.row_bytes, strict=True)):
+        if index == LINK_FILE and not size:
+            continue
         if size > _UINT32 if width is None else size != info.rows * width:
             raise ValueError(f"a file of {info.name} cannot have {size} bytes")
     if any(info.sizes[columns.table_file(i)] % ENTRY_BYTES for i in range(len(columns.screens))):

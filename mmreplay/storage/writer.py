@@ -200,9 +200,9 @@ class Writer:
         names = {segment.name for segment in gone}
         for segment in gone:
             segment.close()
-        for name in [n for n in self.folder.created if n.partition(".")[0] in names]:
-            if name not in self._named and not self.folder.failure:
-                self.folder.remove(name)
+        if not self.folder.failure:
+            unnamed = self.folder.created - self._named
+            self.folder.remove_all([name for name in unnamed if name.partition(".")[0] in names])
 
     def clear(self) -> None:
         log = self.store.log
@@ -275,8 +275,7 @@ class Writer:
         return {name for files in self.store.file_sets() for name, _ in files.files()}
 
     def _sweep(self) -> None:
-        for name in self.folder.created - self._named:
-            self.folder.remove(name)
+        self.folder.remove_all(self.folder.created - self._named)
 
     def close(self) -> None:
         self.folder.close()

@@ -172,8 +172,8 @@ def test_a_reader_stays_at_its_commit_if_a_refresh_meets_damage(new, path):
     reader = new("r")
     add_episode(replay, range(3, 9))
     replay.close()
-    next(path.glob("*.link")).unlink()
-    with pytest.raises(mmreplay.DamageError, match=r"\.link"):
+    next(path.glob("*.step")).unlink()
+    with pytest.raises(mmreplay.DamageError, match=r"\.step"):
         reader.refresh()
     assert reader.get(reader.ids, n_step=9).next_obs.tolist() == [3, 3, 3]
 

@@ -24,10 +24,12 @@ static uint32_t digest; /* of all that was encoded, so that two machines can be 
 static bool decode(const mm_routines *routines, const mm_layout *layout, uint8_t *room, const uint8_t *base,
                    const uint8_t *key, const uint8_t *record, size_t size) {
     const size_t padded = mm_padded(layout->inner);
-    uint8_t *exact = memcpy(calloc(size + MM_LANE, 1), record, size), *frame = room + padded;
+    uint8_t *exact = memcpy((uint8_t *)calloc(size + 2 * MM_LANE, 1) + MM_LANE, record, size), *frame = room + padded;
+    uintptr_t coming = 0;
     if (base) memcpy(frame, base, padded);
-    bool sound = base ? routines->patch(layout, frame, key, exact, size) : routines->unfold(layout, frame, exact, size, 0);
-    free(exact);
+    bool sound = base ? routines->patch(layout, frame, key, exact, size, &coming)
+                      : routines->unfold(layout, frame, exact, size, &coming);
+    free(exact - MM_LANE);
     return sound;
 }
 

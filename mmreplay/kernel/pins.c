@@ -1,0 +1,65 @@
+#define _GNU_SOURCE
+#define _DARWIN_C_SOURCE
+#include "pins.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define MAX_THREADS 8 /* a disk that falls further behind makes the writer wait */
+
+struct mm_pin {
+    void *map; /* holds the file, and takes no descriptor */
+    mm_pin *next;
+};
+
+static atomic_int threads;
+
+mm_pin *mm_pin_file(mm_pin *list, const char *path) {
+    const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW);
+    if (descriptor < 0) return list;
+    mm_pin *pin = malloc(sizeof *pin);
+    void *map = pin ? mmap(NULL, 1, PROT_READ, MAP_SHARED, descriptor, 0) : MAP_FAILED;
+    close(descriptor);
+    if (map == MAP_FAILED) return free(pin), list;
+#ifdef MADV_DONTFORK
+    madvise(map, 1, MADV_DONTFORK); /* a child would hold it for life */
+#endif
+    *pin = (mm_pin){map, list};
+    return pin;
+}
+
+static void *unpin(void *list) {
+    for (mm_pin *pin = list, *next; pin; pin = next) {
+        next = pin->next;
+        munmap(pin->map, 1);
+        free(pin);
+    }
+    threads--;
+    return NULL;
+}
+
+static void forget_threads(void) { threads = 0; }
+static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_threads); }
+
+void mm_unpin_later(mm_pin *list) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!list) return;
+    pthread_once(&once, watch_forks);
+    sigset_t all, before;
+    sigfillset(&all); /* signals belong to the interpreter's threads */
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    const int failed = ++threads > MAX_THREADS || pthread_create(&thread, NULL, unpin, list);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (failed) unpin(list);
+    else pthread_detach(thread);
+}
+
+void mm_wait_for_unpins(void) {
+    while (threads) usleep(200);
+}
