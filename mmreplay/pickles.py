@@ -1,7 +1,9 @@
-"""Reading numeric arrays from pickles, without running anything that they name."""
+"""Reading numeric arrays from pickles, without running what they name or trusting their sizes."""
 
+import itertools
 import math
 import pickle
+import pickletools
 import re
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +14,16 @@ import numpy as np
 from mmreplay.errors import FormatError
 from mmreplay.values import Array
 
-MAX_NESTING = 12
+_MAX_NESTING = 16
+_MAX_REPEATS = 100_000
+_TRUNCATED = "it is truncated"
+_OPCODES = {opcode.code.encode("latin1"): opcode for opcode in pickletools.opcodes}
+_LENGTH_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
 
 
 class StandIn:
@@ -41,17 +52,38 @@ class _Dtype:
         self.dtype = None if self.dtype is None else self.dtype.newbyteorder(state[1])
 
 
+class _Allowance:
+    """What may still be copied. A pickle can refer to one long value again and again."""
+
+    def __init__(self, size: int) -> None:
+        self._left = size
+
+    def spend(self, value: Any) -> Any:
+        self._left -= len(value)
+        if self._left < 0:
+            raise ValueError("it unpacks to more than it holds")
+        return value
+
+    def as_bytes(self, data: Any) -> Any:
+        """Python 2, and protocols before 3, give bytes as text."""
+        return self.spend(data).encode("latin1") if isinstance(data, str) else data
+
+
 class _Array:
     """Stands in for np.ndarray, and takes no more memory than the file really holds."""
 
     value: Any = None  # an array; or the flat list of an array of objects
 
+    def __init__(self, allowance: _Allowance) -> None:
+        self._allowance = allowance
+
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, dtype, fortran, data = state[-4:]
-        is_objects = isinstance(data, list)
-        self.value = (
-            data if is_objects else _from_buffer(data, dtype, shape, "F" if fortran else "C")
-        )
+        if isinstance(data, list):
+            self.value = data
+        else:
+            order = "F" if fortran else "C"
+            self.value = _from_buffer(self._allowance.as_bytes(data), dtype, shape, order)
 
 
 def _from_buffer(
@@ -59,7 +91,9 @@ def _from_buffer(
 ) -> Array:
     if dtype.dtype is None:
         raise ValueError("it holds an array of an unusual type, and only numbers are read")
-    values = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype.dtype)
+    if not all(type(length) is int for length in shape):  # a product would repeat a list
+        raise ValueError("it holds an array whose shape is not of integers")
+    values = np.frombuffer(data, dtype.dtype)
     if values.size != math.prod(shape):
         raise ValueError(f"an array of shape {shape} has {values.size} values")
     if order == "K" and axes is not None:
@@ -67,53 +101,112 @@ def _from_buffer(
     return values.reshape(shape, order=order)
 
 
-_ALLOWED: dict[tuple[str, str], Callable[..., Any]] = {
-    ("numpy", "dtype"): _Dtype,
-    ("numpy", "ndarray"): lambda: None,
-    ("numpy.core.multiarray", "_reconstruct"): lambda *_: _Array(),
-    ("numpy.core.multiarray", "scalar"): lambda dtype, data: _from_buffer(data, dtype)[()],
-    ("numpy.core.numeric", "_frombuffer"): _from_buffer,
-    ("_codecs", "encode"): lambda text, _: text.encode("latin1"),
-    ("builtins", "bytes"): lambda: b"",
-    ("builtins", "set"): set,
-    ("collections", "OrderedDict"): dict,
-}
+def _allow_list(allowance: _Allowance) -> dict[str, Callable[..., Any]]:
+    def scalar(dtype: _Dtype, data: Any) -> Any:
+        return _from_buffer(allowance.spend(allowance.as_bytes(data)), dtype)[()]
+
+    return {
+        "numpy.dtype": _Dtype,
+        "numpy.ndarray": lambda: None,
+        "numpy.core.multiarray._reconstruct": lambda *_: _Array(allowance),
+        "numpy.core.multiarray.scalar": scalar,
+        "numpy.core.numeric._frombuffer": _from_buffer,
+        "_codecs.encode": lambda text, _: allowance.as_bytes(text),
+        "builtins.bytes": lambda: b"",
+        "builtins.set": lambda items=(): set(allowance.spend(items)),
+        "collections.OrderedDict": lambda items=(): dict(allowance.spend(items)),
+    }
 
 
 class _Unpickler(pickle.Unpickler):
-    stand_ins: tuple[str, ...] = ()
+    def __init__(self, file: IO[bytes], size: int, stand_ins: tuple[str, ...]) -> None:
+        super().__init__(file, encoding="latin1")
+        # Twice, because a scalar of an old protocol is copied to bytes and then out of them.
+        self._allowed, self._stand_ins = _allow_list(_Allowance(2 * size)), stand_ins
 
     def find_class(self, module: str, name: str) -> Any:
         """What it returns is a throwaway, because a pickle can set attributes on it."""
         module = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
-        if (module, name) in _ALLOWED:
-            return partial(_ALLOWED[module, name])
-        if f"{module}.{name}".startswith(self.stand_ins):
+        full_name = f"{module}.{name}"
+        if full_name in self._allowed:
+            return partial(self._allowed[full_name])
+        if full_name.startswith(self._stand_ins):
             return type("StandIn", (StandIn,), {"kind": name})
-        raise ValueError(f"it refers to {f'{module}.{name}'!r}, which is not on the allow-list")
+        raise ValueError(f"it refers to {full_name!r}, which is not on the allow-list")
 
 
 def load(file: IO[bytes], path: str, stand_ins: tuple[str, ...] = ()) -> Any:
     """Arrays and plain values, from Python 2 or 3; and a StandIn for names with these prefixes."""
-    unpickler = _Unpickler(file, encoding="latin1")
-    unpickler.stand_ins = stand_ins
     try:
-        return plain(unpickler.load())
+        start = file.tell()
+        _skim(file)
+        size = file.tell() - start
+        file.seek(start)
+        return plain(_Unpickler(file, size, stand_ins).load())
     except OSError:
         raise
     except Exception as error:  # a malformed pickle can raise nearly anything
         raise FormatError(f"{path} is not a pickle of arrays: {error}") from None
 
 
-def plain(value: Any, level: int = 0) -> Any:
+def _skim(file: IO[bytes]) -> None:
+    """Reads to the pickle's end, because the unpickler allocates whatever a number asks for."""
+    frame_end = 0
+    for count in itertools.count(1):
+        code = file.read(1)
+        if code not in _OPCODES:
+            raise ValueError(f"it has the unknown opcode {code!r}" if code else _TRUNCATED)
+        if code == pickle.STOP:
+            break
+        argument = _OPCODES[code].arg
+        if argument is None:
+            continue
+        if argument.n == pickletools.UP_TO_NEWLINE:
+            line = file.readline()
+            if code in (pickle.GLOBAL, pickle.INST):
+                file.readline()
+            number = int(line) if code == pickle.PUT else 0
+        else:
+            number = int.from_bytes(file.read(_LENGTH_BYTES.get(argument.n, argument.n)), "little")
+        if argument.n in _LENGTH_BYTES:
+            _skip(file, number)
+        elif code == pickle.FRAME:
+            frame_end = max(frame_end, file.tell() + number)
+        elif code in (pickle.PUT, pickle.LONG_BINPUT) and number > count:
+            raise ValueError(f"it numbers a value {number}, after at most {count} values")
+    if frame_end > file.tell():
+        raise ValueError(_TRUNCATED)
+
+
+def _skip(file: IO[bytes], length: int) -> None:
+    """By reading, since a seek can pass the end of a file or turn off a zip's checksum."""
+    while length:
+        piece = file.read(min(length, 1 << 20))
+        if not piece:
+            raise ValueError(_TRUNCATED)
+        length -= len(piece)
+
+
+def plain(value: Any) -> Any:
     """Puts arrays in place of their stand-ins, within dicts. Lists are left as they are."""
     if isinstance(value, _Array):
         return value.value
-    if not isinstance(value, dict) or level > MAX_NESTING:
-        return value
-    if not any(isinstance(part, _Array | dict) for part in value.values()):
-        return value
-    pending = list(value.items())
-    value.clear()  # so that a dict which contains itself is not walked again
-    value.update([(key, plain(part, level + 1)) for key, part in pending])
+    seen: set[int] = set()
+    repeats = 0
+
+    def visit(node: Any, level: int) -> None:
+        """Shared dicts and tuples can make a tiny file a vast tree for whoever walks it."""
+        nonlocal repeats
+        if not isinstance(node, dict | tuple):
+            return
+        repeats += len(node) if id(node) in seen else 0
+        seen.add(id(node))
+        if level > _MAX_NESTING or repeats > _MAX_REPEATS:
+            raise ValueError("it is nested too deeply or too widely")
+        if isinstance(node, dict):
+            node.update({k: part.value for k, part in node.items() if isinstance(part, _Array)})
+        for part in node.values() if isinstance(node, dict) else node:
+            visit(part, level + 1)
+
+    visit(value, 0)
     return value
