@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.datasets import members
 from mmreplay.datasets.blocks import Block, Job, differ
 from mmreplay.datasets.containers import hdf5_file, hdf5_tree, npz_arrays
 from mmreplay.datasets.roles import Roles, nested
-from mmreplay.datasets.sinks import Sink, leaf_path
+from mmreplay.datasets.sinks import Sink
 from mmreplay.datasets.source import Source
 from mmreplay.datasets.table import Table, flags, is_numeric
 from mmreplay.errors import ArgumentError
@@ -25,7 +26,8 @@ def _arrays(path: str) -> Iterator[dict[str, Any]]:
             yield nested(arrays)
     else:
         with hdf5_file(path) as file:
-            yield {key: hdf5_tree(file[key]) for key in file if key not in ("virtual", "metadata")}
+            tree = {key: hdf5_tree(file[key]) for key in file if key not in ("virtual", "metadata")}
+            yield members.decoded(tree) if members.ENCODED in file.attrs else tree
 
 
 def read(job: Job) -> Iterator[Block]:
@@ -141,6 +143,7 @@ def write_d4rl(source: Source, path: str) -> None:
     if not source.all_have_next_obs():
         note("Some successors are unknown, so there are no next_observations: final ones are lost.")
     with Sink.hdf5(path) as sink:
+        sink.attrs[members.ENCODED] = True
         for batch, ends in source.batches():
             unflagged = ends & ~(batch.terminated | batch.truncated)
             if unflagged.any():
@@ -149,5 +152,5 @@ def write_d4rl(source: Source, path: str) -> None:
             columns |= {"terminals": batch.terminated, "timeouts": batch.truncated | unflagged}
             if source.all_have_next_obs():
                 columns["next_observations"] = batch.next_obs
-            for name, array in leaf_path(columns | {"infos": batch.extras}):
+            for name, array in members.paths(columns | {"infos": batch.extras}):
                 sink.append(name, array, count)

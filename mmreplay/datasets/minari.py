@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.datasets import minari_arrow, minari_spaces
+from mmreplay.datasets import members, minari_arrow, minari_spaces
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.containers import hdf5_file, hdf5_tree, numbered, text
 from mmreplay.datasets.episodic import EpisodeWriter, new_file
 from mmreplay.datasets.minari_values import after_reset, common_infos, jpegs, without_text
-from mmreplay.datasets.sinks import leaf_path
 from mmreplay.datasets.source import Run, Source
 from mmreplay.datasets.table import Lazy, Table, flags, is_numeric
 from mmreplay.errors import EmptyError
@@ -76,6 +75,7 @@ def _hdf5_episodes(job: Job, folder: str, about: dict[str, Any]) -> Iterator[Tab
     with hdf5_file(f"{folder}/{MAIN}") as file:
         about.update({key: value for key, value in file.attrs.items() if key not in about})
         names, spaces = numbered(file, "episode_"), _spaces(about)
+        is_encoded = members.ENCODED in file.attrs
         infos = common_infos(
             job, ((_infos(file[name]), len(file[name]["rewards"])) for name in names)
         )
@@ -91,6 +91,8 @@ def _hdf5_episodes(job: Job, folder: str, about: dict[str, Any]) -> Iterator[Tab
                 flags(job, hdf5_tree(episode[key]), key) for key in ("terminations", "truncations")
             )
             extras = after_reset(_infos(episode), infos) if infos else {}
+            if is_encoded:
+                obs, action, extras = members.decoded((obs, action, extras))
             yield Table(obs, action, trees[2], terminated, truncated, extras=extras, name=name)
 
 
@@ -139,6 +141,7 @@ def write(source: Source, path: str, name: str) -> None:
     source.summary._note("Minari has no streams, priorities or metadata; extras are its infos.")
     lengths, actions = list[int](), list[int]()
     with new_file(f"{path}/data/{MAIN}") as file:
+        file.attrs[members.ENCODED] = True
         for run, has_final in zip(source.runs, source.has_final, strict=True):
             if length := _write_episode(source, run, has_final, file, len(lengths), actions):
                 lengths.append(length)
@@ -189,12 +192,12 @@ def _write_episode(
         later = {"observations": batch.next_obs, "infos": batch.extras}
         if batch.ids[0] == run.first:
             opening = {"observations": batch.obs, "infos": build(batch.extras, np.zeros_like)}
-            for name, values in leaf_path(opening):
+            for name, values in members.paths(opening):
                 writer.put(name, values[:1], length + 1)
-        for name, values in leaf_path(later):
+        for name, values in members.paths(later):
             writer.put(name, values, length + 1)
         steps = {"actions": batch.action, "rewards": batch.reward}
-        for name, values in leaf_path(
+        for name, values in members.paths(
             steps | {"terminations": batch.terminated, "truncations": batch.truncated}
         ):
             writer.put(name, values, length)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.datasets.sinks import safe_name
+from mmreplay.datasets import members
 from mmreplay.datasets.source import Source
 from mmreplay.schema import Leaf
 
@@ -31,7 +31,9 @@ def of(source: Source, field: str, key: str, extremes: list[int]) -> dict[str, A
 
 def _recorded(tree: Any, space: Any) -> dict[str, Any]:
     if isinstance(tree, dict):
-        parts = {safe_name(k): _recorded(part, space["subspaces"][k]) for k, part in tree.items()}
+        parts = {
+            members.name_of(k): _recorded(part, space["subspaces"][k]) for k, part in tree.items()
+        }
         return {"type": "Dict", "subspaces": parts}
     if isinstance(tree, tuple):
         items = [_recorded(*pair) for pair in zip(tree, space["subspaces"], strict=True)]
@@ -54,7 +56,7 @@ def _inferred(tree: Any) -> dict[str, Any]:
     if isinstance(tree, dict):
         return {
             "type": "Dict",
-            "subspaces": {safe_name(k): _inferred(part) for k, part in tree.items()},
+            "subspaces": {members.name_of(k): _inferred(part) for k, part in tree.items()},
         }
     if isinstance(tree, tuple):
         return {"type": "Tuple", "subspaces": [_inferred(part) for part in tree]}

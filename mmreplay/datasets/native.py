@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -20,7 +21,7 @@ from mmreplay.datasets.containers import (
     zarr_array,
     zarr_group,
 )
-from mmreplay.datasets.sinks import Sink, safe_name
+from mmreplay.datasets.sinks import Sink
 from mmreplay.datasets.source import Source
 from mmreplay.sampling import samplers
 from mmreplay.sampling.priorities import JOURNAL
@@ -31,6 +32,11 @@ from mmreplay.values import Array, Ids
 
 ATTRIBUTE, VERSION = "mmreplay", 1
 _FLAGS = ("terminated", "truncated", "has_next_obs", "is_first", "is_last")
+
+
+def _name(leaf: Leaf) -> str:
+    """As one part of a path. It begins with its field, so it is never just dots."""
+    return quote(leaf.name, safe=" ")
 
 
 def _frames_of(stacks: Array, stack: Stack) -> Array:
@@ -98,7 +104,7 @@ def write(source: Source, sink: Sink) -> None:
         refs = (2 * ids[:, None] + [0, 1])[wanted]
         places = np.cumsum(wanted).reshape(-1, 2)
         for log in logs.values():
-            name = safe_name(log.leaf.name)
+            name = _name(log.leaf)
             carried = log.count - log.stack.depth
             frames, begins = log.add(refs)
             index = np.append(carried, begins)[places]
@@ -106,7 +112,7 @@ def write(source: Source, sink: Sink) -> None:
             sink.append(f"frames/{name}", frames, count)
             sink.append(f"index/{name}", index, count)
         arrays = leaves((batch.action, batch.reward, batch.extras))
-        rows = {safe_name(leaf.name): array for leaf, array in zip(values, arrays, strict=True)}
+        rows = {_name(leaf): array for leaf, array in zip(values, arrays, strict=True)}
         rows |= {name: getattr(batch, name) for name in _FLAGS[:3]}
         rows |= {"is_first": replay.column("is_first", ids), "is_last": ends}
         rows |= {"id": ids, "stream": batch.streams.astype(np.uint16)}
@@ -161,11 +167,9 @@ def _read(job: Job, attrs: Any, get: Callable[[str], Any]) -> Iterator[Block]:
         "sampler": samplers.from_json(about["sampler"], job.path),
     }
     names = [*_FLAGS, "stream", *["priority"] * bool(about["has_priorities"])]
-    names += [
-        ("index/" if leaf in observed else "") + safe_name(leaf.name) for leaf in leaves(schema)
-    ]
+    names += [("index/" if leaf in observed else "") + _name(leaf) for leaf in leaves(schema)]
     arrays = {name: get(name) for name in names}
-    frames = {leaf.name: get(f"frames/{safe_name(leaf.name)}") for leaf in observed}
+    frames = {leaf.name: get(f"frames/{_name(leaf)}") for leaf in observed}
     job.require_plausible((arrays, frames))
     count = job.total = arrays["stream"].shape[0]
     for name, array in arrays.items():
@@ -183,7 +187,7 @@ def _read(job: Job, attrs: Any, get: Callable[[str], Any]) -> Iterator[Block]:
         whole = {name: array.rows(low, min(low + step, count)) for name, array in arrays.items()}
         starts, after_end = np.append(after_end, whole["is_last"][:-1]), whole["is_last"][-1]
         first = np.where(whole["is_first"], START, np.where(starts, CUT, FOLLOWS))
-        indexes = [whole[f"index/{safe_name(leaf.name)}"] for leaf in observed]
+        indexes = [whole[f"index/{_name(leaf)}"] for leaf in observed]
         for part in _parts(whole["stream"], indexes, small, can_view):
             pairs = {
                 leaf.name: _observations(
@@ -208,7 +212,7 @@ def _parts(streams: Array, indexes: list[Ids], small: int, can_view: bool) -> It
 def _block(schema: Any, rows: dict[str, Array], pairs: dict[str, Any], first: Array) -> Block:
     obs, next_obs = (build(schema["obs"], lambda leaf, i=i: pairs[leaf.name][i]) for i in (0, 1))  # type: ignore[misc]
     action, reward, extras = (
-        build(schema[name], lambda leaf: rows[safe_name(leaf.name)]) for name in schemas.FIELDS[1:]
+        build(schema[name], lambda leaf: rows[_name(leaf)]) for name in schemas.FIELDS[1:]
     )
     ends = rows["terminated"], rows["truncated"], rows["has_next_obs"]
     stream = int(rows["stream"][0])

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 
@@ -14,23 +13,6 @@ from mmreplay.values import Array
 
 CHUNK_BYTES = 1 << 20
 CHUNKS_AT_ONCE = 8
-
-
-def safe_name(key: str) -> str:
-    """A user's key as one part of a path."""
-    name = quote(key, safe=" ")
-    return name if name.strip(".") else "%" + name.replace(".", "%2E")
-
-
-def leaf_path(tree: Any, at: str = "") -> Iterator[tuple[str, Array]]:
-    """The leaves, with dicts as groups and tuples as groups of `_index_N`, as Minari has them."""
-    if isinstance(tree, tuple):
-        tree = {f"_index_{i}": part for i, part in enumerate(tree)}
-    if not isinstance(tree, dict):
-        yield at[1:], tree
-        return
-    for key, part in tree.items():
-        yield from leaf_path(part, f"{at}/{safe_name(key)}")
 
 
 class Sink:

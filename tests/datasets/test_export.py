@@ -137,6 +137,25 @@ def test_minari_takes_nested_observations_and_says_what_it_drops(new, tmp_path):
     assert summary.transitions == 2 and "dropped" in str(summary)
 
 
+PLAIN_KEYS = ["arm:angle", "höhe", "50%", "a b.c", ".."]
+ENCODED_KEYS = {"a/b": "a%2Fb", "a%2Fb": "a%252Fb", ".": "%2E", "": "%", "%": "%25", "\0": "%00"}
+
+
+@pytest.mark.parametrize("format", ["minari", "d4rl"])
+def test_any_key_comes_back_and_only_those_that_must_be_are_encoded(new, tmp_path, format):
+    keys, replay = [*PLAIN_KEYS, *ENCODED_KEYS], new()
+    obs, after = ({key: [i + step] for i, key in enumerate(keys)} for step in (0.0, 0.5))
+    replay.add(obs, (obs, 1), 0, after, True, extras=after)
+    export_dataset(replay, tmp_path / "toy", format)
+    import_dataset(tmp_path / "toy", tmp_path / "back")
+    assert_same(everything(new("r", at=tmp_path / "back"), [0]), everything(replay, [0]))
+    if format == "minari":
+        (episode,) = pytest.importorskip("minari").MinariDataset(tmp_path / "toy" / "data")
+        found = {name: rows[1].tolist() for name, rows in episode.observations.items()}
+        assert found == {ENCODED_KEYS.get(key, key): value for key, value in after.items()}
+        assert set(episode.infos) == set(episode.actions[0]) == set(found)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_the_real_d3rlpy_trains_on_every_transition(two, new, tmp_path):
     d3rlpy = pytest.importorskip("d3rlpy")

@@ -180,6 +180,20 @@ def test_minari_infos_text_and_flags_within_an_episode(imported, tmp_path, stora
     assert batch.extras["arm"]["joint"].tolist() == after.tolist()
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+def test_the_keys_that_minari_writes_are_not_decoded(imported, tmp_path, storage):
+    minari, spaces = pytest.importorskip("minari"), pytest.importorskip("gymnasium").spaces
+    from minari.dataset.minari_storage import MinariStorage
+
+    space, obs = spaces.Dict({"a%20b": spaces.Discrete(9)}), {"a%20b": np.array([1, 2])}
+    theirs = MinariStorage.new(tmp_path / "data", space, spaces.Discrete(3), data_format=storage)
+    step = [0], [0.0], [True], [False]
+    theirs.update_episodes([minari.data_collector.EpisodeBuffer(0, None, None, obs, *step, obs)])
+    assert imported(tmp_path / "data", "a%20b") == "^1>2T"
+    assert set(imported.replay.get([0]).extras) == {"a%20b"}
+
+
 @pytest.mark.parametrize("storage", ["arrow", "parquet"])
 def test_a_minari_table_without_padding_or_with_holes(imported, tmp_path, storage):
     arrow = pytest.importorskip("pyarrow")
