@@ -69,7 +69,8 @@ def read(job: Job) -> Iterator[Block]:
             "The buffer may have wrapped at a row that cannot be found; rows are in slot order."
         )
     at = 0
-    for block in replace(table, starts_episode=not is_wrapped).blocks(job):
+    table.starts_episode &= not is_wrapped
+    for block in table.blocks(job):
         if not is_unwrapped:  # any unflagged break may be the join, and so is no episode start
             block.first = np.where(
                 np.isin(np.arange(at, at + len(block)), inner + 1), CUT, block.first

@@ -74,6 +74,7 @@ def table_of(job: Job, arrays: dict[str, Any]) -> Table:
     tells_timeouts = any(found[role] is not None for role in ("truncated", "ends", "starts"))
     extras = _extras(job, roles, count, next_obs)
     table = Table(obs, action, reward, terminated, truncated, next_obs, ends, extras)
+    table.starts_episode = found["starts"] is None or bool(marks["starts"][:1].all())
     if job.max_episode_steps:
         ended = terminated | truncated | ends | (next_obs is not None and table.breaks(job))
         table.truncated |= _time_limits(ended, job.max_episode_steps) & ~terminated

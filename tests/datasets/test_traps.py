@@ -50,6 +50,11 @@ def test_each_way_to_mark_a_time_limit(imported, npz, marks):
     assert imported(npz(STEPS | marks)) == "^1>2 2>?T ^3>4 4>?X ^5>6 6>7 7>?"
 
 
+def test_a_first_row_that_is_not_marked_as_a_start_is_a_cut(imported, npz):
+    assert imported(npz(STEPS | {"is_first": ROWS == 5})) == "1>2 2>3 3>4 4>? ^5>6 6>7 7>?"
+    assert imported(npz(STEPS | {"is_first": ROWS % 4 == 1})) == "^1>2 2>3 3>4 4>? ^5>6 6>7 7>?"
+
+
 def test_a_done_that_leaves_out_truncations_is_a_termination(imported, npz):
     source = npz(STEPS | {"done": ROWS == 2, "truncated": np.isin(ROWS, [2, 7])})
     assert imported(source) == "^1>2 2>?TX ^3>4 4>5 5>6 6>7 7>?X"
