@@ -7,10 +7,11 @@ import numpy as np
 
 from mmreplay import opening
 from mmreplay.errors import ArgumentError
-from mmreplay.values import Array, as_array, cast, whole_number
+from mmreplay.values import Array, Ids, as_array, cast, whole_number
 
 Path = str | os.PathLike[str] | None
 FLOAT64 = np.dtype(np.float64)
+_AS_THEY_ARE = {(float, "d"), (np.float64, "d"), (bool, "?"), (np.float32, "f")}
 
 
 class Adapter:
@@ -27,6 +28,11 @@ class Adapter:
         self._handle = self.replay._handle
         self._notes = self._handle.notes
         self._notes["classic"] = kind
+
+    def _distinct_ids(self, count: int) -> Ids:
+        """Drawn uniformly from all rows held. The caller holds the lock."""
+        held = self.replay.ids
+        return held.start + self._handle.rng.choice(len(held), count, replace=False)
 
     def close(self) -> None:
         """Commits, and releases the store."""
@@ -71,6 +77,3 @@ def single(value: Any, name: str, dtype: np.dtype[Any] = FLOAT64) -> Any:
     ):
         return value
     return flat(value, 1, name, dtype)[0]
-
-
-_AS_THEY_ARE = {(float, "d"), (np.float64, "d"), (bool, "?"), (np.float32, "f")}

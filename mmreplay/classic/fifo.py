@@ -70,9 +70,7 @@ class Memory(Adapter):
             held = self.replay.ids
             if count > len(held):
                 raise EmptyError(f"cannot select {count} of the {len(held)} rows held")
-            batch = self.replay.get(
-                held.start + self._handle.rng.choice(len(held), count, replace=False)
-            )
+            batch = self.replay.get(self._distinct_ids(count))
             parts = (
                 batch.obs,
                 batch.action,

@@ -78,12 +78,10 @@ class ReplayBuffer(Adapter):
         """
         count = whole_number(num_samples, "num_samples", 0)
         with self._handle.lock:
-            held: Any = self.replay.ids
+            held = self.replay.ids
             if not held:
                 widths = (self._obs_dim,), (self._obs_dim,), (self._action_dim,), *[()] * 6
                 return tuple(np.empty((0, *width)) for width in widths)
-            if count < len(held):
-                held = held.start + self._handle.rng.choice(len(held), count, replace=False)
-            batch = self.replay.get(held)
+            batch = self.replay.get(self._distinct_ids(count) if count < len(held) else held)
         *values, dones = (batch.extras[name] for name in _EXTRAS)
         return batch.obs, batch.next_obs, batch.action, *values, batch.reward, dones

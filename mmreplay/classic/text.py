@@ -108,7 +108,7 @@ class ReplayMemory(Adapter):
         return None if self._read("terminals", held[-1:])[0] else state
 
     def _read(self, name: str, ids: range) -> Array:
-        """One of the arrays that the hand-written class keeps."""
+        """One of the arrays that the usual class keeps."""
         fields = {"actions": "action", "rewards": "reward", "states": ("obs", "next_obs")}
         batch = self.replay.get(ids, fields=fields.get(name, ()))
         if name == "states":

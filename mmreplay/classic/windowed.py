@@ -110,9 +110,7 @@ class ReplayMemory(_Windowed):
                 ids = self._ids(indexes)
             else:
                 count = min(whole_number(batch_size, "batch_size", 0), len(self))
-                ids = self.replay.ids.start + self._handle.rng.choice(
-                    len(self), count, replace=False
-                )
+                ids = self._distinct_ids(count)
             if self.replay.added:
                 return _as_list(self.replay.get(ids))
         states = (0, *self._shape)
