@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay.errors import ArgumentError, FormatError
+from mmreplay.errors import FormatError
 from mmreplay.prefetching import Prefetch
 from mmreplay.schema import build, leaves
 from mmreplay.storage import rows
@@ -76,20 +76,11 @@ class Job:
     metadata: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # for opening a new store
 
+    def note(self, text: str) -> None:
+        self.summary._note(text)
+
     def fail(self, problem: str) -> FormatError:
         return FormatError(f"{self.path}: {problem}")
-
-    def keys(self, role: str, available: Any) -> list[str] | None:
-        """The source keys that `fields` gives a role, if it does."""
-        if role not in self.fields:
-            return None
-        given = self.fields[role]
-        keys = [given] if isinstance(given, str) else list(given or ())
-        if missing := [key for key in keys if key not in available]:
-            raise ArgumentError(
-                f"fields: {self.path} has no {missing[0]!r}; it has {list(available)}"
-            )
-        return keys
 
     def require_plausible(self, tree: Any) -> None:
         """Refuses shapes that no compression could fit into the source."""
@@ -117,14 +108,6 @@ def ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item, Non
     """The same items, made up to `depth` in advance. Closing this closes `items` too."""
     with closing(items), Prefetch(items, depth) as coming:
         yield from coming
-
-
-def firsts_after(ends: Array, starts_episode: bool) -> Array:
-    """`Block.first` for rows of which `ends` marks the last of each episode."""
-    first = np.full(len(ends), FOLLOWS, np.int8)
-    first[1:][ends[:-1]] = START
-    first[:1] = START if starts_episode else CUT
-    return first
 
 
 def differ(a: Any, b: Any) -> Array:

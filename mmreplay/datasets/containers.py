@@ -1,6 +1,5 @@
 """Opening HDF5, Zarr and NumPy files so that they can neither run code nor reach other files."""
 
-import importlib
 import itertools
 import json
 import math
@@ -16,7 +15,7 @@ import numpy as np
 
 from mmreplay import pickles
 from mmreplay.datasets.blocks import Job
-from mmreplay.errors import FormatError, needs
+from mmreplay.errors import FormatError
 from mmreplay.values import Array
 
 ZARR_MARKS = (".zgroup", "zarr.json")
@@ -27,11 +26,7 @@ _ZARR_CODECS = {
 }
 _MAX_CHUNK_BYTES = 2 << 30
 _MAX_MEMBERS = 10_000
-
-
-def optional(module: str) -> Any:
-    with needs("mmreplay[datasets]"):
-        return importlib.import_module(module)
+MAX_INFLATION = 1100  # deflate cannot shrink anything more
 
 
 def files_under(folder: str) -> list[str]:
@@ -184,7 +179,7 @@ def npz_arrays(path: str) -> Iterator[dict[str, NpyStream]]:
     """Members are only ever read from the archive, so their names lead nowhere."""
     with ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(path))
-        limit = 1100 * os.path.getsize(path)  # deflate cannot shrink anything more
+        limit = MAX_INFLATION * os.path.getsize(path)
         yield {
             info.filename.removesuffix(".npy"): NpyStream(
                 stack.enter_context(archive.open(info)),
@@ -194,35 +189,3 @@ def npz_arrays(path: str) -> Iterator[dict[str, NpyStream]]:
             for info in archive.infolist()
             if info.filename.endswith(".npy")
         }
-
-
-class ChunkedRows:
-    """Reads forwards in whole chunks, so that none is decompressed twice."""
-
-    def __init__(self, array: Any) -> None:
-        self._array, self._at, self._held = array, 0, array[0:0]
-        self.shape, self.dtype = array.shape, array.dtype
-
-    def rows(self, low: int, high: int) -> Array:
-        end = self._at + len(self._held)
-        if low < self._at or low > end:
-            self._at, self._held, end = low, self._held[:0], low
-        if high > end:
-            chunk = (self._array.chunks or (1,))[0]
-            stop = min(-(-max(high, end + 4 * chunk) // chunk) * chunk, self.shape[0])
-            kept, self._at = self._held[low - self._at :], low
-            self._held = np.empty((stop - low, *self.shape[1:]), self.dtype)
-            self._held[: len(kept)] = kept
-            self._read_into(self._held[len(kept) :], slice(end, stop))
-        held: Array = self._held[low - self._at : high - self._at]
-        return held
-
-    def _read_into(self, out: Array, rows: slice) -> None:
-        if out.size and hasattr(self._array, "read_direct"):
-            self._array.read_direct(out, rows)
-        elif out.size and hasattr(self._array, "get_basic_selection"):
-            from zarr.buffer.cpu import NDBuffer
-
-            self._array.get_basic_selection(rows, out=NDBuffer.from_numpy_array(out))
-        else:
-            out[:] = self._array[rows]

@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay.datasets import flat
 from mmreplay.datasets.blocks import CUT, Block, Job, differ
 from mmreplay.datasets.containers import npz_arrays
-from mmreplay.datasets.table import rolled
+from mmreplay.datasets.lazy import rolled
 from mmreplay.schema import build
 
 
@@ -26,10 +26,12 @@ def _load(job: Job) -> dict[str, Any]:
         raise job.fail(
             "it holds n-step transitions, from which the single steps cannot be recovered"
         )
-    if not saved["safe"] and next_of is not None:
+    if saved["safe"]:
+        return data
+    if next_of is not None:
         for key in np.atleast_1d(saved["next_of"]).tolist():
             data[f"next_{key}"] = np.roll(data[key], -1, axis=0)
-    for row, values in (cache or {}).items() if not saved["safe"] else ():
+    for row, values in (cache or {}).items():
         for key, value in values.items():
             data[key] = np.require(data[key], requirements="W")
             data[key][row] = value
@@ -40,9 +42,7 @@ def read(job: Job) -> Iterator[Block]:
     table = flat.table_of(job, _load(job))
     count = job.total = len(table.terminated)
     if table.next_obs is None or not count:
-        job.summary._note(
-            "Without next observations, a wrapped buffer's oldest row cannot be found."
-        )
+        job.note("Without next observations, a wrapped buffer's oldest row cannot be found.")
         yield from table.blocks(job)
         return
     ended = table.terminated | table.truncated
@@ -51,9 +51,7 @@ def read(job: Job) -> Iterator[Block]:
     is_wrapped = not is_unwrapped and not ended[-1]  # the last slot runs on into the first
     # Where time limits are flagged too, a break without a flag can only be the join.
     if len(inner) == 1 and (is_wrapped or (ended[-1] and table.truncated.any())):
-        job.summary._note(
-            "The buffer had wrapped; its oldest row is found by the break after the newest."
-        )
+        job.note("The buffer had wrapped; its oldest row is found by the break after the newest.")
         start = int(inner[0]) + 1
         trees = {k: getattr(table, k) for k in ("obs", "action", "reward", "next_obs", "extras")}
         marks = {k: np.roll(getattr(table, k), -start) for k in ("terminated", "truncated", "ends")}
@@ -65,7 +63,7 @@ def read(job: Job) -> Iterator[Block]:
         yield from replace(table, **trees, **marks, starts_episode=False).blocks(job)
         return
     if is_wrapped or (len(inner) and not is_unwrapped):
-        job.summary._note(
+        job.note(
             "The buffer may have wrapped at a row that cannot be found; rows are in slot order."
         )
     at = 0

@@ -8,13 +8,15 @@ import numpy as np
 from mmreplay.datasets import flat
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.containers import hdf5_file, hdf5_tree
-from mmreplay.datasets.episodic import EpisodeWriter, new_file
-from mmreplay.datasets.source import Source
-from mmreplay.datasets.table import Lazy, Table, last_only
+from mmreplay.datasets.lazy import first_rows
+from mmreplay.datasets.sinks import EpisodeWriter, new_hdf5_file
+from mmreplay.datasets.source import Run, Source
+from mmreplay.datasets.table import Table, last_only
 from mmreplay.errors import ArgumentError
-from mmreplay.schema import Leaf, leaves
+from mmreplay.schema import Leaf, build, leaves
+from mmreplay.values import Array
 
-FINAL_ROW = "last_row_is_final_observation"  # our own attribute, which d3rlpy ignores
+_FINAL_ROW = "last_row_is_final_observation"  # our own attribute, which d3rlpy ignores
 
 
 def is_version_2(file: Any) -> bool:
@@ -26,9 +28,7 @@ def read(job: Job) -> Iterator[Block]:
         if is_version_2(file):
             if job.fields or job.max_episode_steps:
                 raise ArgumentError("`fields` and `max_episode_steps` do not apply to d3rlpy 2")
-            job.summary._note(
-                "Truncated and unfinished episodes look alike, and both are marked truncated."
-            )
+            job.note("Truncated and unfinished episodes look alike, and both are marked truncated.")
             for number in range(int(hdf5_tree(file["num_episodes"])[()])):
                 yield from _episode(file, number).blocks(job)
             return
@@ -42,12 +42,9 @@ def _episode(file: Any, number: int) -> Table:
     action, reward, ending = (
         hdf5_tree(file[f"{k}_{number}"]) for k in ("actions", "rewards", "terminated")
     )
-    count, terminated = len(reward) - bool(ending.attrs.get(FINAL_ROW)), bool(ending[()])
+    count, terminated = len(reward) - bool(ending.attrs.get(_FINAL_ROW)), bool(ending[()])
     if count < len(reward):
-        action, reward = (
-            Lazy((len(a) - 1, *a.shape[1:]), a.dtype, lambda lo, hi, a=a: a[lo:hi])
-            for a in (action, reward)
-        )
+        action, reward = first_rows(action, count), first_rows(reward, count)
     ends = last_only(count, terminated), last_only(count, not terminated)
     return Table(
         tuple(parts) or hdf5_tree(file[name]), action, reward, *ends, name=f"episode {number}"
@@ -57,40 +54,37 @@ def _episode(file: Any, number: int) -> Table:
 def write(source: Source, path: str) -> None:
     if not isinstance(source.schema["action"], Leaf):
         raise ArgumentError("d3rlpy takes one array as an action, and this store has several")
-    note, nested = source.summary._note, not isinstance(source.schema["obs"], Leaf)
-    note("d3rlpy has no streams, extras, priorities, metadata or terminal observations.")
-    if nested:
-        note(f"Observations become tuples: {[x.name for x in leaves(source.schema['obs'])]}.")
-    with new_file(path) as file:
+    source.note("d3rlpy has no streams, extras, priorities, metadata or terminal observations.")
+    if not isinstance(source.schema["obs"], Leaf):
+        names = [leaf.name for leaf in leaves(source.schema["obs"])]
+        source.note(f"Observations become tuples: {names}.")
+    with new_hdf5_file(path) as file:
         file["columns"] = ["observations", "actions", "rewards", "terminated"]
         file["num_episodes"], file["version"] = len(source.runs), "2.1"
         for number, (run, has_final) in enumerate(zip(source.runs, source.has_final, strict=True)):
-            terminated = bool(source.replay.column("terminated", [run.last])[0])
-            # d3rlpy trains on all but the last row of an episode that does not terminate.
-            padded, writer = bool(has_final and not terminated), EpisodeWriter(file)
-            for batch, ends in source.batches([run]):
-                rows = [(batch.obs, batch.action, batch.reward, slice(None))]
-                if padded and ends[-1]:
-                    rows.append(
-                        (
-                            batch.next_obs,
-                            batch.action * False,
-                            batch.reward * False,
-                            slice(-1, None),
-                        )
-                    )
-                for obs, action, reward, which in rows:
-                    named = {
-                        f"observations_{number}" + f"_{i}" * nested: a
-                        for i, a in enumerate(leaves(obs))
-                    }
-                    named |= {f"actions_{number}": action, f"rewards_{number}": reward}
-                    for name, values in named.items():
-                        writer.put(
-                            name,
-                            values[which, None] if values.ndim == 1 else values[which],
-                            run.length + padded,
-                        )
-            file[f"terminated_{number}"] = np.bool_(terminated)
-            if padded:
-                file[f"terminated_{number}"].attrs[FINAL_ROW] = True
+            _write_episode(source, run, has_final, file, number)
+
+
+def _write_episode(source: Source, run: Run, has_final: bool, file: Any, number: int) -> None:
+    terminated = bool(source.replay.column("terminated", [run.last])[0])
+    # d3rlpy trains on all but the last row of an episode that does not terminate.
+    is_padded = bool(has_final and not terminated)
+    is_nested, length = not isinstance(source.schema["obs"], Leaf), run.length + is_padded
+    writer = EpisodeWriter(file)
+
+    def put(obs: Any, action: Array, reward: Array) -> None:
+        named = {
+            f"observations_{number}" + f"_{i}" * is_nested: a for i, a in enumerate(leaves(obs))
+        }
+        named |= {f"actions_{number}": action, f"rewards_{number}": reward}
+        for name, values in named.items():
+            writer.put(name, values[:, None] if values.ndim == 1 else values, length)
+
+    for batch, ends in source.batches([run]):
+        put(batch.obs, batch.action, batch.reward)
+        if is_padded and ends[-1]:
+            final = build(batch.next_obs, lambda array: array[-1:])
+            put(final, np.zeros_like(batch.action[-1:]), np.zeros_like(batch.reward[-1:]))
+    file[f"terminated_{number}"] = np.bool_(terminated)
+    if is_padded:
+        file[f"terminated_{number}"].attrs[_FINAL_ROW] = True

@@ -9,9 +9,10 @@ import numpy as np
 
 from mmreplay.datasets import jpeg2000
 from mmreplay.datasets.blocks import Block, Job
-from mmreplay.datasets.containers import ChunkedRows, zarr_array, zarr_files, zarr_group
+from mmreplay.datasets.containers import zarr_array, zarr_files, zarr_group
+from mmreplay.datasets.lazy import ChunkedRows, Lazy
 from mmreplay.datasets.roles import Roles, nested
-from mmreplay.datasets.table import Lazy, Table, flags, is_numeric
+from mmreplay.datasets.table import Table, ends_at, flags, is_numeric
 
 
 def read(job: Job) -> Iterator[Block]:
@@ -34,8 +35,8 @@ def read(job: Job) -> Iterator[Block]:
                     f"columns of unequal length: {key!r} has {array.shape[0]} rows, not {count}"
                 )
             if array.shape[0] > count:
-                job.summary._note("Rows after the last episode's end are left out.")
-        roles = Roles(job, nested({k: _first_rows(a, count) for k, a in arrays.items()}))
+                job.note("Rows after the last episode's end are left out.")
+        roles = Roles(job, nested({k: _in_chunks(a, count) for k, a in arrays.items()}))
         action, reward = roles.take("action", required=True), roles.take("reward")
         found = [roles.take(role) for role in ("terminated", "truncated")]
         ends = [np.zeros(count, bool) if a is None else flags(job, a, "flags") for a in found]
@@ -43,14 +44,12 @@ def read(job: Job) -> Iterator[Block]:
         if not obs:
             raise job.fail("it has no array beside the action")
         if "obs" not in job.fields:
-            job.summary._note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
+            job.note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
         if reward is None:
-            job.summary._note("The file has no rewards, so all are 0.")
-        last = np.isin(np.arange(1, count + 1), offsets)
+            job.note("The file has no rewards, so all are 0.")
+        last = ends_at(offsets, count)
         if found[0] is None and found[1] is None:
-            job.summary._note(
-                "The file does not say how episodes end, so all are marked truncated."
-            )
+            job.note("The file does not say how episodes end, so all are marked truncated.")
         extras = roles.given("extras") or {}
         yield from Table(
             obs, action, reward, ends[0], ends[1] | last & ~ends[0], extras=extras
@@ -72,8 +71,8 @@ def _arrays(job: Job, group: Any, files: jpeg2000.Files) -> Iterator[tuple[str, 
         ):
             yield key, array
         else:
-            job.summary._note(f"{key!r} is left out: it does not hold numbers.")
+            job.note(f"{key!r} is left out: it does not hold numbers.")
 
 
-def _first_rows(array: Any, count: int) -> Lazy:
+def _in_chunks(array: Any, count: int) -> Lazy:
     return Lazy((count, *array.shape[1:]), array.dtype, ChunkedRows(array).rows)

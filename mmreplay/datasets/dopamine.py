@@ -12,11 +12,12 @@ import numpy as np
 
 from mmreplay import opening, pickles
 from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, ahead, block_rows, row_bytes
-from mmreplay.datasets.containers import NpyStream
+from mmreplay.datasets.containers import MAX_INFLATION, NpyStream
 from mmreplay.datasets.table import LOST_FINALS, flags
 from mmreplay.values import Array
 
 _STORE = re.compile(r"\$store\$_(.+)_ckpt\.([0-9]+)\.gz")
+# Beside the columns, rows have "/end" and "/first": no file name can have a slash.
 _CORE = ("observation", "action", "reward", "terminal")
 
 
@@ -56,7 +57,7 @@ class _Checkpoint:
         if not os.path.exists(path := self._path(name)):
             raise self._job.fail(f"{os.path.basename(path)} is missing")
         with _gzip().open(path) as file:
-            yield NpyStream(file, path, 1100 * os.path.getsize(path))
+            yield NpyStream(file, path, MAX_INFLATION * os.path.getsize(path))
             while file.read(1 << 20):  # the checksum comes last
                 pass
 
@@ -80,9 +81,7 @@ class _Checkpoint:
             small["terminal"] = flags(job, small["terminal"], "terminal")
             timeouts = self.timeouts()
             if timeouts is None:
-                job.summary._note(
-                    "Time limits are stored as terminals, and cannot be told from them."
-                )
+                job.note("Time limits are stored as terminals, and cannot be told from them.")
             small["/end"] = small["terminal"] | np.isin(np.arange(self.capacity), timeouts or [])
             at = 0
             for piece in self._frames(frames):
@@ -118,7 +117,7 @@ def _checkpoints(job: Job) -> list[_Checkpoint]:
     ]
     if all(checkpoint.cursor == checkpoint.capacity - 1 for checkpoint in found[:-1]):
         return found
-    job.summary._note(
+    job.note(
         f"The checkpoints are overlapping copies of one ring; only {found[-1].suffix} is read."
     )
     return found[-1:]
@@ -152,13 +151,9 @@ def _zero_rows(rows: dict[str, Array], limit: int) -> int:
 def read(job: Job) -> Iterator[Block]:
     checkpoints = _checkpoints(job)
     job.total = sum(checkpoint.count for checkpoint in checkpoints)
-    job.summary._note(LOST_FINALS)
-    job.summary._note(
-        f"Observations are single frames; sample with history={checkpoints[0].padding + 1}."
-    )
-    job.summary._note(
-        "Rewards are as Dopamine stored them, which by default is clipped to [-1, 1]."
-    )
+    job.note(LOST_FINALS)
+    job.note(f"Observations are single frames; sample with history={checkpoints[0].padding + 1}.")
+    job.note("Rewards are as Dopamine stored them, which by default is clipped to [-1, 1].")
     series: list[list[_Checkpoint]] = []
     for checkpoint in checkpoints:
         if series and checkpoint.added - series[-1][-1].added == checkpoint.capacity:

@@ -66,9 +66,7 @@ def _chains(job: Job, chunks: list[_Chunk]) -> Iterator[list[_Chunk]]:
 def read(job: Job) -> Iterator[Block]:
     chunks = chunks_in(job.path) if os.path.isdir(job.path) else [_lone_chunk(job.path)]
     one_hot = _has_one_hot_actions(job, chunks)
-    job.summary._note(
-        "Each chain of chunks is one stream. Some adapters mark time limits as terminal."
-    )
+    job.note("Each chain of chunks is one stream. Some adapters mark time limits as terminal.")
     for number, chain in enumerate(_chains(job, chunks)):
         carried, is_new = None, True
         for chunk in chain:
@@ -96,7 +94,7 @@ def _rows(job: Job, chunk: _Chunk) -> dict[str, Any]:
             k: a for k, a in roles.left.items() if not _LATENTS_AND_LOGS.fullmatch(k)
         }
         if "obs" not in job.fields:
-            job.summary._note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
+            job.note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
         lazy = {"obs": obs, "action": action, "extras": roles.given("extras") or {}}
         lazy |= {key: arrays[key] for key in ("reward", *_FLAGS)}
         if any(array.shape[:1] < (chunk.length,) for array in leaves(lazy)):
@@ -128,10 +126,10 @@ def _actions(job: Job, rows: dict[str, Any], one_hot: bool) -> Any:
     if one_hot:
         if not _is_one_hot(rows):
             raise job.fail("some chunks have one-hot actions, and others do not")
-        job.summary._note("One-hot actions become indices.")
+        job.note("One-hot actions become indices.")
         return rows["action"].argmax(axis=1).astype(np.int32)
     if any(part.dtype.kind == "f" for part in leaves(rows["action"])):
-        job.summary._note(
+        job.note(
             "Continuous actions are in [-1, 1]: the chunks do not hold the environment's bounds."
         )
     return rows["action"]

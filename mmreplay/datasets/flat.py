@@ -13,7 +13,7 @@ from mmreplay.datasets.containers import hdf5_file, hdf5_tree, npz_arrays
 from mmreplay.datasets.roles import Roles, nested
 from mmreplay.datasets.sinks import Sink
 from mmreplay.datasets.source import Source
-from mmreplay.datasets.table import Table, flags, is_numeric
+from mmreplay.datasets.table import Table, ends_at, flags, is_numeric
 from mmreplay.errors import ArgumentError
 from mmreplay.schema import leaves
 from mmreplay.values import Array
@@ -36,7 +36,7 @@ def read(job: Job) -> Iterator[Block]:
         job.total = len(table.terminated)
         for block in table.blocks(job):
             if table.next_obs is not None and _runs_on_after_an_end(block):
-                job.summary._note(
+                job.note(
                     "Some episodes end with the next one's first obs as their next_obs. That is "
                     "true in a maze, and false in a file saved from D4RL's qlearning_dataset."
                 )
@@ -53,7 +53,7 @@ def table_of(job: Job, arrays: dict[str, Any]) -> Table:
     obs, action = roles.take("obs", required=True), roles.take("action", required=True)
     reward = roles.take("reward", required="reward" not in job.fields)
     if reward is None:
-        job.summary._note("No key is the reward, so all are 0.")
+        job.note("No key is the reward, so all are 0.")
     next_obs = roles.take_next_obs()
     found = {role: roles.take(role) for role in ("terminated", "truncated", "ends", "starts")}
     job.require_plausible(action)
@@ -84,14 +84,10 @@ def table_of(job: Job, arrays: dict[str, Any]) -> Table:
                 f"{job.path} has neither timeouts nor next observations, so nothing shows where "
                 "its episodes end. Pass the environment's time limit as `max_episode_steps`."
             )
-        job.summary._note(
-            "The file does not mark time limits; `max_episode_steps` can."
-            + (
-                ""
-                if next_obs is None
-                else " An episode starts wherever obs is not the last next_obs."
-            )
-        )
+        note = "The file does not mark time limits; `max_episode_steps` can."
+        if next_obs is not None:
+            note += " An episode starts wherever obs is not the last next_obs."
+        job.note(note)
     return table
 
 
@@ -107,10 +103,10 @@ def _ends_as_flags(job: Job, ends: Any, count: int) -> Any:
             "nor increasing row numbers"
         )
     if count - 1 in offsets[-1:]:
-        job.summary._note(
+        job.note(
             "Each episode end is taken to be the row after the last, which leaves one row over."
         )
-    return np.isin(np.arange(1, count + 1), offsets)
+    return ends_at(offsets, count)
 
 
 def _time_limits(ends: Array, limit: int) -> Array:
@@ -134,24 +130,28 @@ def _extras(job: Job, roles: Roles, count: int, next_obs: Any) -> dict[str, Any]
         if all(is_numeric(array) and array.shape[:1] == (count,) for array in leaves(tree)):
             extras[key] = tree
         else:
-            job.summary._note(f"{key!r} is left out: it is not a number or array for each row.")
+            job.note(f"{key!r} is left out: it is not a number or array for each row.")
     return extras
 
 
 def write_d4rl(source: Source, path: str) -> None:
-    note, count = source.summary._note, source.summary.transitions
-    note("D4RL has no streams, priorities or metadata.")
-    if not source.all_have_next_obs():
-        note("Some successors are unknown, so there are no next_observations: final ones are lost.")
+    count, has_next_obs = source.summary.transitions, source.has_final.all()
+    source.note("D4RL has no streams, priorities or metadata.")
+    if not has_next_obs:
+        source.note(
+            "Some successors are unknown, so there are no next_observations: final ones are lost."
+        )
     with Sink.hdf5(path) as sink:
         sink.attrs[members.ENCODED] = True
         for batch, ends in source.batches():
             unflagged = ends & ~(batch.terminated | batch.truncated)
             if unflagged.any():
-                note("The last row of an episode that has no end flag is marked as a timeout.")
+                source.note(
+                    "The last row of an episode that has no end flag is marked as a timeout."
+                )
             columns = {"observations": batch.obs, "actions": batch.action, "rewards": batch.reward}
             columns |= {"terminals": batch.terminated, "timeouts": batch.truncated | unflagged}
-            if source.all_have_next_obs():
+            if has_next_obs:
                 columns["next_observations"] = batch.next_obs
             for name, array in members.paths(columns | {"infos": batch.extras}):
                 sink.append(name, array, count)

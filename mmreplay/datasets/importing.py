@@ -14,7 +14,7 @@ import numpy as np
 
 from mmreplay import kernel, opening, state
 from mmreplay.datasets import formats
-from mmreplay.datasets.blocks import FOLLOWS, Block, Job, Summary, ahead, differ
+from mmreplay.datasets.blocks import FOLLOWS, START, Block, Job, Summary, ahead, differ
 from mmreplay.datasets.choosing import verdicts
 from mmreplay.datasets.containers import files_under
 from mmreplay.datasets.roles import ROLES
@@ -124,7 +124,7 @@ def _some_episodes(blocks: Iterator[Block], keep: Iterator[bool]) -> Iterator[Bl
         starts[1:] |= _breaks(block.rows(slice(0, -1)), block.rows(slice(1, None)))
         chosen = np.array([keeping, *itertools.islice(keep, int(starts.sum()))])
         last, keeping = block.rows(slice(-1, None)), bool(chosen[-1])
-        first = np.where(starts & (block.first == FOLLOWS), 1, block.first)
+        first = np.where(starts & (block.first == FOLLOWS), START, block.first)
         yield replace(block, first=first).rows(chosen[np.cumsum(starts)])
 
 
@@ -136,13 +136,8 @@ def _breaks(before: Block, after: Block) -> Any:
 @contextmanager
 def _destination(job: Job, first: Block, dest: str, append: bool, force: bool) -> Iterator[Replay]:
     if append and has_store(dest):
-        replay = opening.open(dest, commit_every=None)
-        try:
+        with opening.open(dest, commit_every=None) as replay, _dropped_on_failure(replay):
             yield replay
-        except BaseException:
-            replay._handle.close(commit=False)
-            raise
-        replay.close()
         return
 
     reward = np.promote_types(first.reward.dtype, np.float32)
@@ -155,16 +150,22 @@ def _destination(job: Job, first: Block, dest: str, append: bool, force: bool) -
     )
     with staged(target) as (stage, lock), opening.open_staged(stage, lock, **options) as replay:
         replay.metadata = state.copy_of_metadata(job.metadata)
-        try:
+        with _dropped_on_failure(replay):
             yield replay
-        except BaseException:
-            replay._handle.close(commit=False)
-            raise
     if replacing:
         try:
             opening.open(dest, restore=target).close()
         finally:
             shutil.rmtree(target, ignore_errors=True)
+
+
+@contextmanager
+def _dropped_on_failure(replay: Replay) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        replay._handle.close(commit=False)
+        raise
 
 
 def _store(replay: Replay, block: Block, summary: Summary, writer: Writer) -> None:

@@ -12,23 +12,24 @@ import numpy as np
 from mmreplay.datasets import members, minari_arrow, minari_spaces
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.containers import hdf5_file, hdf5_tree, numbered, text
-from mmreplay.datasets.episodic import EpisodeWriter, new_file
+from mmreplay.datasets.lazy import first_rows
 from mmreplay.datasets.minari_values import after_reset, common_infos, jpegs, without_text
+from mmreplay.datasets.sinks import EpisodeWriter, new_hdf5_file
 from mmreplay.datasets.source import Run, Source
-from mmreplay.datasets.table import Lazy, Table, flags, is_numeric
+from mmreplay.datasets.table import Table, flags, is_numeric
 from mmreplay.errors import EmptyError
 from mmreplay.schema import build
 
-MAIN = "main_data.hdf5"
-NO_FINAL = "final_observation_is_unknown"  # our own attribute, which Minari ignores
+_MAIN = "main_data.hdf5"
+_NO_FINAL = "final_observation_is_unknown"  # our own attribute, which Minari ignores
 _KEPT = ("dataset_id", "algorithm_name", "author", "description", "ref_min_score", "ref_max_score")
 
 
 def data_folder(path: str) -> str | None:
-    if os.path.basename(path) in (MAIN, "metadata.json"):
+    if os.path.basename(path) in (_MAIN, "metadata.json"):
         return os.path.dirname(path)
     for folder in (os.path.join(path, "data"), path):
-        if any(os.path.isfile(os.path.join(folder, name)) for name in (MAIN, "metadata.json")):
+        if any(os.path.isfile(os.path.join(folder, name)) for name in (_MAIN, "metadata.json")):
             return folder
     return None
 
@@ -36,7 +37,7 @@ def data_folder(path: str) -> str | None:
 def read(job: Job) -> Iterator[Block]:
     folder = data_folder(job.path)
     if folder is None:
-        raise job.fail(f"it has neither metadata.json nor {MAIN}")
+        raise job.fail(f"it has neither metadata.json nor {_MAIN}")
     about: dict[str, Any] = {}
     if os.path.exists(f"{folder}/metadata.json"):
         with open(f"{folder}/metadata.json", encoding="utf-8-sig") as file:
@@ -55,7 +56,7 @@ def read(job: Job) -> Iterator[Block]:
             if isinstance(about.get("env_spec"), str | bytes):
                 job.metadata["env_id"] = (json.loads(about["env_spec"]) or {}).get("id")
         if (table.terminated | table.truncated)[:-1].any():
-            job.summary._note("An episode with an end flag before its last step is split there.")
+            job.note("An episode with an end flag before its last step is split there.")
         obs, action = without_text(job, table.obs), without_text(job, table.action)
         yield from replace(
             table, obs=obs, action=action, boxes_discrete=False, is_one_episode=True
@@ -72,7 +73,7 @@ def _spaces(about: dict[str, Any]) -> list[Any]:
 
 
 def _hdf5_episodes(job: Job, folder: str, about: dict[str, Any]) -> Iterator[Table]:
-    with hdf5_file(f"{folder}/{MAIN}") as file:
+    with hdf5_file(f"{folder}/{_MAIN}") as file:
         about.update({key: value for key, value in file.attrs.items() if key not in about})
         names, spaces = numbered(file, "episode_"), _spaces(about)
         is_encoded = members.ENCODED in file.attrs
@@ -85,8 +86,8 @@ def _hdf5_episodes(job: Job, folder: str, about: dict[str, Any]) -> Iterator[Tab
             if name == names[0]:  # whose dtypes become the store's
                 trees = [build(tree, lambda array: _widened(array, names)) for tree in trees]
             obs, action = (_with_images(job, trees[i], spaces[i]) for i in (0, 1))
-            if NO_FINAL in episode.attrs:
-                obs = build(obs, lambda array: _view(array, array.shape[0] - 1, array.dtype))
+            if _NO_FINAL in episode.attrs:
+                obs = build(obs, lambda array: first_rows(array, array.shape[0] - 1))
             terminated, truncated = (
                 flags(job, hdf5_tree(episode[key]), key) for key in ("terminations", "truncations")
             )
@@ -109,11 +110,7 @@ def _widened(array: Any, names: list[str]) -> Any:
     file, member = array.file.id, array.name.split("/", 2)[-1]
     dtypes = {h5py.h5d.open(file, f"{name}/{member}".encode()).dtype for name in names}
     dtype = np.result_type(*(dtype for dtype in dtypes if dtype.kind != "O"))
-    return array if dtype == array.dtype else _view(array, array.shape[0], dtype)
-
-
-def _view(array: Any, rows: int, dtype: Any) -> Lazy:
-    return Lazy((rows, *array.shape[1:]), dtype, lambda low, high: array[low:high].astype(dtype))
+    return array if dtype == array.dtype else first_rows(array, array.shape[0], dtype)
 
 
 def _with_images(job: Job, tree: Any, space: Any) -> Any:
@@ -138,9 +135,9 @@ def _with_images(job: Job, tree: Any, space: Any) -> Any:
 
 def write(source: Source, path: str, name: str) -> None:
     os.makedirs(f"{path}/data")
-    source.summary._note("Minari has no streams, priorities or metadata; extras are its infos.")
+    source.note("Minari has no streams, priorities or metadata; extras are its infos.")
     lengths, actions = list[int](), list[int]()
-    with new_file(f"{path}/data/{MAIN}") as file:
+    with new_hdf5_file(f"{path}/data/{_MAIN}") as file:
         file.attrs[members.ENCODED] = True
         for run, has_final in zip(source.runs, source.has_final, strict=True):
             if length := _write_episode(source, run, has_final, file, len(lengths), actions):
@@ -176,17 +173,15 @@ def _write_episode(
     is_short = not has_final and not source.replay.column("terminated", [run.last])[0]
     length = run.length - is_short
     if is_short:
-        source.summary._note(
-            "A last step whose successor is unknown is dropped; the one before truncates."
-        )
+        source.note("A last step whose successor is unknown is dropped; the one before truncates.")
     elif not has_final:
-        source.summary._note("Where a terminal observation is unknown, zeros stand in for it.")
+        source.note("Where a terminal observation is unknown, zeros stand in for it.")
     if not length:
         return 0
     group = file.create_group(f"episode_{number}")
     group.attrs.update(id=number, total_steps=length)
     if not has_final and not is_short:
-        group.attrs[NO_FINAL] = True
+        group.attrs[_NO_FINAL] = True
     writer = EpisodeWriter(group)
     for batch, _ in source.batches([run]):
         later = {"observations": batch.next_obs, "infos": batch.extras}

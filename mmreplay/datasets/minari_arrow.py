@@ -1,5 +1,6 @@
 """The episodes of a Minari dataset in Arrow or Parquet: a folder each, with one padded table."""
 
+import importlib
 import json
 import os
 from collections.abc import Iterator
@@ -8,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from mmreplay.datasets.blocks import Job
-from mmreplay.datasets.containers import numbered, optional
+from mmreplay.datasets.containers import numbered
 from mmreplay.datasets.minari_values import after_reset, common_infos, jpegs
 from mmreplay.datasets.table import Table
+from mmreplay.errors import needs
 
 
 def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Table]:
     if kind not in ("arrow", "parquet"):
         raise job.fail(f"it has the unknown data_format {kind!r}")
-    library = optional("pyarrow.ipc" if kind == "arrow" else "pyarrow.parquet")
+    with needs("mmreplay[datasets]"):
+        library = importlib.import_module("pyarrow.ipc" if kind == "arrow" else "pyarrow.parquet")
     if None in spaces:
         raise job.fail("its metadata.json lacks the spaces, which alone have the shapes")
 

@@ -15,9 +15,7 @@ def of(source: Source, field: str, key: str, extremes: list[int]) -> dict[str, A
     try:
         return _recorded(tree, source.replay.metadata[key])
     except (LookupError, TypeError, ValueError):  # the metadata is the user's, and may be anything
-        source.summary._note(
-            "The spaces are inferred from the data, and may be unlike the environment's."
-        )
+        source.note("The spaces are inferred from the data, and may be unlike the environment's.")
     if isinstance(tree, Leaf) and extremes:
         start = min(0, *extremes)
         return {

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay.datasets.blocks import Job
-from mmreplay.datasets.table import Lazy, is_numeric
+from mmreplay.datasets.lazy import Lazy
+from mmreplay.datasets.table import is_numeric
 from mmreplay.schema import build, leaves
 from mmreplay.values import Array
 
@@ -15,7 +16,7 @@ from mmreplay.values import Array
 def jpegs(job: Job, rows: Any, shape: tuple[int, ...]) -> Lazy:
     from PIL import Image
 
-    job.summary._note("Frames are stored as JPEG, so they differ a little from what was observed.")
+    job.note("Frames are stored as JPEG, so they differ a little from what was observed.")
 
     def decode(data: Any) -> Array:
         opened = Image.open(io.BytesIO(bytes(data)), formats=["JPEG"])
@@ -45,7 +46,7 @@ def without_text(job: Job, tree: Any) -> Any:
     if len(texts) == len(tree):
         raise job.fail("it has a Dict space without numbers, and a store holds only those")
     if texts:
-        job.summary._note(f"The spaces {texts} are left out: a store holds numbers and no text.")
+        job.note(f"The spaces {texts} are left out: a store holds numbers and no text.")
     return {key: without_text(job, part) for key, part in tree.items() if key not in texts}
 
 
@@ -72,7 +73,7 @@ def common_infos(job: Job, episodes: Iterable[tuple[Any, int]]) -> dict[str, Any
             if key in here and build(here[key], lambda array: array.shape[1:]) == shapes[key]
         }
         if len(common) < len(offered):
-            job.summary._note("Infos that are not numbers at every step are left out.")
+            job.note("Infos that are not numbers at every step are left out.")
         if not common:
             break
     return common or {}

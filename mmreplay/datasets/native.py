@@ -14,13 +14,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from mmreplay import schema as schemas
 from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows
 from mmreplay.datasets.containers import (
-    ChunkedRows,
     hdf5_file,
     hdf5_tree,
     text,
     zarr_array,
     zarr_group,
 )
+from mmreplay.datasets.lazy import ChunkedRows
 from mmreplay.datasets.sinks import Sink
 from mmreplay.datasets.source import Source
 from mmreplay.sampling import samplers
@@ -96,7 +96,7 @@ def write(source: Source, sink: Sink) -> None:
     framed = sum(
         leaf.size // stacks.get(leaf.name, UNSTACKED).depth for leaf in leaves(source.schema)
     )
-    for ids, ends in source.chunks(rows=block_rows(2 * framed)):
+    for ids, ends in source.pieces(rows=block_rows(2 * framed)):
         batch = replay.get(ids, fields=("action", "reward", "extras"))
         starts, at_start = np.append(at_start, ends[:-1]), ends[-1]
         # Each run's first obs, and then every known next_obs.

@@ -17,13 +17,13 @@ def read(job: Job) -> Iterator[Block]:
         job.total = int(data.attrs.get("total", 0)) or None
         if "env_args" in data.attrs:
             job.metadata = {"env_args": json.loads(text(data.attrs["env_args"]))}
-        job.summary._note(
+        job.note(
             "Each demo is one episode. It terminates if its last `dones` is set, and is truncated "
             "otherwise; the extra `dones` has the whole column. Some conversions set that last "
             "flag at time limits too."
         )
         if "mask" in file:
-            job.summary._note("All demos are read, whatever splits `mask` puts them in.")
+            job.note("All demos are read, whatever splits `mask` puts them in.")
         for name in numbered(data, "demo_"):
             yield from _demo(job, name, hdf5_tree(data[name])).blocks(job)
 
@@ -51,16 +51,14 @@ def _demo(job: Job, name: str, demo: dict[str, Any]) -> Table:
     if isinstance(next_obs, dict) and not next_obs:
         next_obs = None
     if next_obs is not None and _has_false_final(demo):
-        job.summary._note(
-            "The last next_obs of a demo converted from D4RL is false, and is dropped."
-        )
+        job.note("The last next_obs of a demo converted from D4RL is false, and is dropped.")
         next_obs = None
     count, extras = action.shape[0], roles.given("extras") or {}
     if "dones" in demo:
         extras["dones"] = dones = flags(job, demo["dones"], "dones")
     done = "dones" in demo and bool(dones[-1:].any())
     if reward is None:
-        job.summary._note("The file has no rewards, so all are 0.")
+        job.note("The file has no rewards, so all are 0.")
     return Table(
         obs,
         action,

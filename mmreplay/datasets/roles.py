@@ -1,11 +1,12 @@
 """Telling which of a source's arrays is what: by `fields`, or else by the usual names."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from mmreplay.datasets.blocks import Job
 from mmreplay.errors import ArgumentError
 
-USUAL_NAMES = {
+_USUAL_NAMES = {
     "obs": "observations observation obs obses states state screens",
     "next_obs": "next_observations next_observation next_obs next_obses obs_next obs2 new_obs "
     "next_states next_state new_state next_screens",
@@ -18,7 +19,7 @@ USUAL_NAMES = {
     "starts": "episode_starts episode_start is_first",
 }
 _SECOND_CHOICES = ("state", "done")
-ROLES = (*USUAL_NAMES, "extras")
+ROLES = (*_USUAL_NAMES, "extras")
 
 
 class Roles:
@@ -30,12 +31,21 @@ class Roles:
         self._obs_keys: list[str] = []
         self._all = dict(_paths(arrays, ""))
         for role in job.fields:
-            for key in job.keys(role, self._all) or ():
+            for key in self._given_keys(role):
                 self.left.pop(key, None)
+
+    def _given_keys(self, role: str) -> list[str]:
+        given = self._job.fields.get(role)
+        keys = [given] if isinstance(given, str) else list(given or ())
+        if missing := [key for key in keys if key not in self._all]:
+            raise ArgumentError(
+                f"fields: {self._job.path} has no {missing[0]!r}; it has {list(self._all)}"
+            )
+        return keys
 
     def given(self, role: str) -> Any:
         """A key gives its array, and a list of keys a dict of them."""
-        return self._gather(role, self._job.keys(role, self._all) or [])
+        return self._gather(role, self._given_keys(role))
 
     def _gather(self, role: str, keys: list[str], names: list[str] | None = None) -> Any:
         if not keys:
@@ -47,7 +57,7 @@ class Roles:
         return {name: self._all[key] for name, key in zip(names, keys, strict=True)}
 
     def _usual(self, role: str) -> list[str]:
-        return [key for key in self.left if key.lower() in USUAL_NAMES[role].split()]
+        return [key for key in self.left if key.lower() in _USUAL_NAMES[role].split()]
 
     def _only(self, role: str, keys: list[str]) -> list[str]:
         keys = [key for key in keys if not _is_second_choice(key)] or keys
@@ -60,12 +70,12 @@ class Roles:
     def take(self, role: str, required: bool = False) -> Any:
         job = self._job
         if role in job.fields:
-            keys, found = job.keys(role, self._all) or [], self.given(role)
+            keys, found = self._given_keys(role), self.given(role)
         else:
             keys = self._only(role, self._usual(role))
             found = self.left.pop(keys[0]) if keys else None
             if role == "terminated" and keys and _is_second_choice(keys[0]):
-                job.summary._note(
+                job.note(
                     f"{keys[0]!r} is taken to mean terminated, unless it marks every truncation."
                 )
                 self.terminated_is_done = True
@@ -92,7 +102,7 @@ class Roles:
         head, slash, rest = key.partition("/")
         spellings = (f"next_{head}".lower(), f"{head}_next".lower())
         heads = [other for other in self.left if other.lower() in spellings]
-        if not heads and head.lower() in USUAL_NAMES["obs"].split():
+        if not heads and head.lower() in _USUAL_NAMES["obs"].split():
             rivals = {_is_second_choice(other) for other in self._usual("obs") if other != head}
             heads = [k for k in self._usual("next_obs") if _is_second_choice(k) not in rivals]
         elif not heads and len(self._obs_keys) == 1 and not self._usual("obs"):
@@ -105,7 +115,7 @@ def _is_second_choice(key: str) -> bool:
     return any(word in key.lower() for word in _SECOND_CHOICES)
 
 
-def _paths(tree: dict[str, Any], prefix: str) -> Any:
+def _paths(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, part in tree.items():
         yield prefix + key, part
         if isinstance(part, dict):

@@ -7,7 +7,8 @@ import numpy as np
 
 from mmreplay import kernel, pickles
 from mmreplay.datasets.blocks import Block, Job
-from mmreplay.datasets.table import Lazy, Table, is_numeric, rolled
+from mmreplay.datasets.lazy import Lazy, rolled
+from mmreplay.datasets.table import Table, is_numeric
 from mmreplay.pickles import StandIn
 from mmreplay.schema import build, leaves
 
@@ -43,11 +44,11 @@ def read(job: Job) -> Iterator[Block]:
     start, count = (pos + lean, size - lean) if full else (0, pos)
     job.total = count * envs
     if not buffer.get("handle_timeout_termination"):
-        job.summary._note("The buffer did not record timeouts, so they look like terminations.")
+        job.note("The buffer did not record timeouts, so they look like terminations.")
     if any(array.ndim == 5 and array.dtype == np.uint8 for array in leaves(buffer["observations"])):
-        job.summary._note("Images are channel-first, as Stable-Baselines3 keeps them.")
+        job.note("Images are channel-first, as Stable-Baselines3 keeps them.")
     if (bounds := _bounds(buffer.get("action_space"))) is not None:
-        job.summary._note(
+        job.note(
             "Actions are taken to be stored in [-1, 1], and are put back in the space's bounds."
             if np.isfinite(bounds).all()
             else "The action space is unbounded, so actions are left as they are stored."

@@ -1,4 +1,4 @@
-"""Growing arrays in HDF5 or Zarr, written in whole chunks so that none is compressed twice."""
+"""Writing arrays to HDF5 or Zarr, a few rows at a time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,10 +12,21 @@ import numpy as np
 from mmreplay.values import Array
 
 CHUNK_BYTES = 1 << 20
-CHUNKS_AT_ONCE = 8
+_CHUNKS_AT_ONCE = 8
+
+
+@contextmanager
+def new_hdf5_file(path: str, **options: Any) -> Iterator[Any]:
+    import h5py
+
+    # Through a Python file, a full disk is an ordinary OSError.
+    with open(path, "w+b", buffering=0) as raw, h5py.File(raw, "w", **options) as file:
+        yield file
 
 
 class Sink:
+    """Growing arrays, written in whole chunks so that none is compressed twice."""
+
     def __init__(self, root: Any, create: Callable[..., Any]) -> None:
         self.attrs, self._create = root.attrs, create
         self._arrays: dict[str, Any] = {}
@@ -27,16 +38,13 @@ class Sink:
     @classmethod
     @contextmanager
     def hdf5(cls, path: str) -> Iterator["Sink"]:
-        import h5py
-
         def create(name: str, shape: tuple[int, ...], **options: Any) -> Any:
             limits = (None, *(length or None for length in shape[1:]))
             return file.create_dataset(
                 name, shape, maxshape=limits, compression="gzip", compression_opts=1, **options
             )
 
-        # Through a Python file, a full disk is an ordinary OSError.
-        with open(path, "w+b", buffering=0) as raw, h5py.File(raw, "w", rdcc_nbytes=0) as file:
+        with new_hdf5_file(path, rdcc_nbytes=0) as file:
             yield from cls(file, create)._use()
 
     @classmethod
@@ -66,7 +74,7 @@ class Sink:
             self._waiting[name], self._chunk_rows[name] = [], rows
         self._waiting[name].append(values)
         chunk, waiting = self._chunk_rows[name], sum(map(len, self._waiting[name]))
-        if waiting >= CHUNKS_AT_ONCE * chunk:
+        if waiting >= _CHUNKS_AT_ONCE * chunk:
             self._write(name, waiting - waiting % chunk)
 
     def _write(self, name: str, rows: int | None) -> None:
@@ -92,3 +100,20 @@ def _extend(array: Any, values: Array) -> None:
     array.resize((start + len(values), *array.shape[1:]))
     if values.size:
         array[start:] = values
+
+
+class EpisodeWriter:
+    """Fills datasets of known length, piece by piece. Rows past that length are dropped."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._open = group, dict[str, tuple[Any, int]]()
+
+    def put(self, name: str, values: Array, length: int) -> None:
+        if name not in self._open:
+            shape = (length, *values.shape[1:])
+            self._open[name] = self._group.create_dataset(name, shape, values.dtype), 0
+        dataset, at = self._open[name]
+        values = values[: length - at]
+        if values.size:
+            dataset[at : at + len(values)] = values
+        self._open[name] = dataset, at + len(values)

@@ -39,15 +39,15 @@ class Source:
         self.schema = self.store.columns.schema
         self._rows = block_rows(2 * sum(leaf.size for leaf in leaves(self.schema)))
 
+    def note(self, text: str) -> None:
+        self.summary._note(text)
+
     @cached_property
     def has_final(self) -> Array:
         """For each run, whether its last next_obs is known. All earlier ones are."""
         return self.store.log.endings(np.array([run.last for run in self.runs]))[2]
 
-    def all_have_next_obs(self) -> bool:
-        return bool(self.has_final.all())
-
-    def chunks(
+    def pieces(
         self, runs: Iterable[Run] | None = None, rows: int = 0
     ) -> Iterator[tuple[Ids, Array]]:
         """Ids, a bounded number at a time, and which of them end their runs."""
@@ -68,4 +68,4 @@ class Source:
             self._advance(waiting)
 
     def batches(self, runs: Iterable[Run] | None = None) -> Iterator[tuple[Batch, Array]]:
-        return ((self.replay.get(ids), ends) for ids, ends in self.chunks(runs))
+        return ((self.replay.get(ids), ends) for ids, ends in self.pieces(runs))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.datasets.blocks import Block, Job, block_rows, differ, firsts_after, row_bytes
+from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows, differ, row_bytes
 from mmreplay.schema import build, leaves
 from mmreplay.values import NUMERIC_KINDS, Array
 
@@ -29,6 +29,11 @@ def last_only(count: int, value: bool = True) -> Array:
     marks = np.zeros(count, bool)
     marks[-1:] = value
     return marks
+
+
+def ends_at(offsets: Array, count: int) -> Array:
+    """A flag for each row, from the number of rows up to each episode's end."""
+    return np.isin(np.arange(1, count + 1), offsets)
 
 
 @dataclass
@@ -71,12 +76,12 @@ class Table:
         count = len(self.terminated)
         has_final = self._check(job, count)
         ends = self.terminated | self.truncated | (False if self.ends is None else self.ends)
-        first, known = firsts_after(ends, self.starts_episode), np.ones(count, bool)
+        first, known = _firsts_after(ends, self.starts_episode), np.ones(count, bool)
         if self.next_obs is None:
             known = ~ends | self.is_one_episode
             known[-1:] = has_final
             if not known.all():
-                job.summary._note(LOST_FINALS)
+                job.note(LOST_FINALS)
         step = block_rows(row_bytes((self.obs, self.obs, self.action, self.extras)))
         for low in range(0, count, step):
             rows = slice(low, min(low + step, count))
@@ -131,6 +136,14 @@ class Table:
         return has_final
 
 
+def _firsts_after(ends: Array, starts_episode: bool) -> Array:
+    """`Block.first` for rows of which `ends` marks the last of each episode."""
+    first = np.full(len(ends), FOLLOWS, np.int8)
+    first[1:][ends[:-1]] = START
+    first[:1] = START if starts_episode else CUT
+    return first
+
+
 def _ordered_like(model: Any, tree: Any) -> Any:
     """Leaves are compared in order, and a file may list the keys of two groups differently."""
     if not (isinstance(model, dict) and isinstance(tree, dict) and model.keys() == tree.keys()):
@@ -152,22 +165,3 @@ def _scalar(array: Array) -> Array:
 
 def _scalar_if_discrete(array: Array) -> Array:
     return _scalar(array) if array.dtype.kind in "iu" else array
-
-
-class Lazy:
-    """An array-like whose rows come from a function of (low, high)."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: Any, read: Any) -> None:
-        self.shape, self.dtype, self._read = shape, np.dtype(dtype), read
-
-    def __getitem__(self, rows: slice) -> Array:
-        return self._read(rows.start, rows.stop)  # type: ignore[no-any-return]
-
-
-def rolled(array: Array, start: int, count: int) -> Lazy:
-    """`count` rows of a ring, from `start` on."""
-
-    def read(low: int, high: int) -> Array:
-        return array[np.arange(start + low, start + high) % len(array)]
-
-    return Lazy((count, *array.shape[1:]), array.dtype, read)

@@ -1,0 +1,66 @@
+"""Stand-ins for arrays, whose rows are read only when they are asked for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mmreplay.values import Array
+
+
+class Lazy:
+    """An array-like whose rows come from a function of (low, high)."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: Any, read: Callable[[int, int], Array]
+    ) -> None:
+        self.shape, self.dtype, self._read = shape, np.dtype(dtype), read
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self._read(rows.start, rows.stop)
+
+
+def rolled(array: Array, start: int, count: int) -> Lazy:
+    """`count` rows of a ring, from `start` on."""
+
+    def read(low: int, high: int) -> Array:
+        return array[np.arange(start + low, start + high) % len(array)]
+
+    return Lazy((count, *array.shape[1:]), array.dtype, read)
+
+
+def first_rows(array: Any, count: int, dtype: Any = None) -> Lazy:
+    dtype = array.dtype if dtype is None else dtype
+    return Lazy((count, *array.shape[1:]), dtype, lambda low, high: array[low:high].astype(dtype))
+
+
+class ChunkedRows:
+    """Reads forwards in whole chunks, so that none is decompressed twice."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._at, self._held = array, 0, array[0:0]
+        self.shape, self.dtype = array.shape, array.dtype
+
+    def rows(self, low: int, high: int) -> Array:
+        end = self._at + len(self._held)
+        if low < self._at or low > end:
+            self._at, self._held, end = low, self._held[:0], low
+        if high > end:
+            chunk = (self._array.chunks or (1,))[0]
+            stop = min(-(-max(high, end + 4 * chunk) // chunk) * chunk, self.shape[0])
+            kept, self._at = self._held[low - self._at :], low
+            self._held = np.empty((stop - low, *self.shape[1:]), self.dtype)
+            self._held[: len(kept)] = kept
+            self._read_into(self._held[len(kept) :], slice(end, stop))
+        held: Array = self._held[low - self._at : high - self._at]
+        return held
+
+    def _read_into(self, out: Array, rows: slice) -> None:
+        if out.size and hasattr(self._array, "read_direct"):
+            self._array.read_direct(out, rows)
+        elif out.size and hasattr(self._array, "get_basic_selection"):
+            from zarr.buffer.cpu import NDBuffer
+
+            self._array.get_basic_selection(rows, out=NDBuffer.from_numpy_array(out))
+        else:
+            out[:] = self._array[rows]
