@@ -50,6 +50,11 @@ def test_each_way_to_mark_a_time_limit(imported, npz, marks):
     assert imported(npz(STEPS | marks)) == "^1>2 2>?T ^3>4 4>?X ^5>6 6>7 7>?"
 
 
+def test_a_first_row_that_is_not_marked_as_a_start_is_a_cut(imported, npz):
+    assert imported(npz(STEPS | {"is_first": ROWS == 5})) == "1>2 2>3 3>4 4>? ^5>6 6>7 7>?"
+    assert imported(npz(STEPS | {"is_first": ROWS % 4 == 1})) == "^1>2 2>3 3>4 4>? ^5>6 6>7 7>?"
+
+
 def test_a_done_that_leaves_out_truncations_is_a_termination(imported, npz):
     source = npz(STEPS | {"done": ROWS == 2, "truncated": np.isin(ROWS, [2, 7])})
     assert imported(source) == "^1>2 2>?TX ^3>4 4>5 5>6 6>7 7>?X"
@@ -178,6 +183,20 @@ def test_minari_infos_text_and_flags_within_an_episode(imported, tmp_path, stora
     assert_same(batch.extras["grid"], after[:, None, None] * np.ones((2, 3)))
     assert batch.extras["reward"].tolist() == [1, 2, 2.75, 3]
     assert batch.extras["arm"]["joint"].tolist() == after.tolist()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+def test_the_keys_that_minari_writes_are_not_decoded(imported, tmp_path, storage):
+    minari, spaces = pytest.importorskip("minari"), pytest.importorskip("gymnasium").spaces
+    from minari.dataset.minari_storage import MinariStorage
+
+    space, obs = spaces.Dict({"a%20b": spaces.Discrete(9)}), {"a%20b": np.array([1, 2])}
+    theirs = MinariStorage.new(tmp_path / "data", space, spaces.Discrete(3), data_format=storage)
+    step = [0], [0.0], [True], [False]
+    theirs.update_episodes([minari.data_collector.EpisodeBuffer(0, None, None, obs, *step, obs)])
+    assert imported(tmp_path / "data", "a%20b") == "^1>2T"
+    assert set(imported.replay.get([0]).extras) == {"a%20b"}
 
 
 @pytest.mark.parametrize("storage", ["arrow", "parquet"])
