@@ -1,28 +1,39 @@
-"""The command line. A command is one module, and one entry in the list below."""
+"""The command line. A command is one module, and one entry in the table below."""
+
+from collections import UserDict
+from importlib import import_module
+from typing import Any
 
 import click
 
 from mmreplay import __version__
-from mmreplay.cli import bench, damage, datasets, info, record, render, snapshot, view
 from mmreplay.cli.command import Program, examples
 
-_COMMANDS = [
-    record.record,
-    info.info,
-    view.view,
-    render.render,
-    bench.bench,
-    datasets.export,
-    datasets.import_,
-    snapshot.snapshot,
-    damage.verify,
-    damage.repair,
-]
+_HOMES = {
+    "record": "record.record",
+    "info": "info.info",
+    "view": "view.view",
+    "render": "render.render",
+    "bench": "bench.bench",
+    "export": "datasets.export",
+    "import": "datasets.import_",
+    "snapshot": "snapshot.snapshot",
+    "verify": "damage.verify",
+    "repair": "damage.repair",
+}
+
+
+class _Commands(UserDict[str, Any]):
+    """Imports a command when it is looked up, so that none waits for what the others need."""
+
+    def __getitem__(self, name: str) -> Any:
+        module, function = self.data[name].split(".")
+        return getattr(import_module(f"{__name__}.{module}"), function)
 
 
 @click.group(
     cls=Program,
-    commands=_COMMANDS,
+    commands=_Commands(_HOMES),
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=examples(
         "record ALE/Pong-v5 runs/pong --steps 100000",

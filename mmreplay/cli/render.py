@@ -9,6 +9,8 @@ from mmreplay.cli.command import CommandError, examples, json_option
 from mmreplay.cli.output import print_json, printable
 from mmreplay.sampling.runs import ids_of, runs_of
 from mmreplay.storage.staging import workspace
+from mmreplay.viewer import rendering
+from mmreplay.viewer.cameras import cameras
 
 _MOST_FRAMES = {".gif": 3000, ".png": 100}
 
@@ -58,8 +60,6 @@ def render(
     The suffix of OUT tells which. Each picture is the newest frame of an observation, with the
     cameras side by side, and the last is the episode's final observation.
     """
-    from mmreplay.viewer import rendering
-
     suffix = os.path.splitext(out)[1].lower()
     if suffix not in _MOST_FRAMES:
         raise CommandError(f"{out}: expected a name that ends in .gif or .png")
@@ -70,10 +70,8 @@ def render(
         count = len(runs["first"]) if runs else 0
         if runs is None or not -count <= episode < count:
             raise CommandError(f"{store} holds {count:,} episodes, so there is no number {episode}")
-        ids, names = (
-            ids_of(replay._handle.store, runs["first"][episode]),
-            rendering.cameras(replay, fields),
-        )
+        ids = ids_of(replay._handle.store, runs["first"][episode])
+        names = cameras(replay, fields)
         images = rendering.film(replay, ids, names, frames or _MOST_FRAMES[suffix], scale)
     with workspace(os.path.abspath(out)) as (stage, _):
         with open(f"{stage}/new", "wb") as file:

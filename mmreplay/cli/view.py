@@ -4,7 +4,6 @@ import errno
 import os
 import sys
 import threading
-import webbrowser
 from contextlib import suppress
 
 import click
@@ -33,6 +32,8 @@ def view(store: str, port: int | None, no_browser: bool, as_json: bool) -> None:
     Shows returns, distributions and a table of episodes, and plays them step by step. It follows a
     store that is being written, only reads, and listens on 127.0.0.1 alone. Ctrl-C stops it.
     """
+    # NumPy's import would start threads for linear algebra, which spin while the page loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from mmreplay.viewer.reports import Reports
     from mmreplay.viewer.server import Server
 
@@ -51,6 +52,8 @@ def view(store: str, port: int | None, no_browser: bool, as_json: bool) -> None:
             else:
                 click.echo(f"Serving {printable(store)} at {server.url}")
             if is_watched() and not no_browser and _has_screen():
+                import webbrowser
+
                 webbrowser.open(server.url)
             server.serve_forever()
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.values import Array
+from mmreplay.values import Array, Ids
 
 BINS = 40
 POINTS = 300
@@ -18,6 +18,11 @@ def numbers(values: Array) -> Array:
     return real.reshape(len(values), math.prod(values.shape[1:])).astype(np.float64)
 
 
+def evenly_spaced(count: int, most: int) -> Ids:
+    """Up to `most` different places among `count`, from the first to the last."""
+    return np.linspace(0, count - 1, min(most, count)).round().astype(np.int64)
+
+
 def histogram(title: str, values: Array) -> dict[str, Any]:
     """One bar for each value if there are few, and otherwise for equal intervals."""
     flat = numbers(values).ravel()
@@ -26,10 +31,8 @@ def histogram(title: str, values: Array) -> dict[str, Any]:
     if len(distinct) > BINS:
         step = distinct[-1] / BINS - distinct[0] / BINS
         places = np.minimum((finite / step - distinct[0] / step).astype(int), BINS - 1)
-        distinct, counts = (
-            distinct[0] + step * np.arange(BINS),
-            np.bincount(places.clip(0), None, BINS),
-        )
+        counts = np.bincount(places.clip(0), minlength=BINS)
+        distinct = distinct[0] + step * np.arange(BINS)
     bars = [[f"{x:.4g}", n] for x, n in zip(distinct.tolist(), counts.tolist(), strict=True)]
     if len(finite) < len(flat):
         bars.append(["not finite", len(flat) - len(finite)])
@@ -38,7 +41,8 @@ def histogram(title: str, values: Array) -> dict[str, Any]:
 
 def trend(title: str, x: Array, y: Array) -> dict[str, Any]:
     """The mean of each group of neighbours, between the group's extremes."""
-    cuts = np.unique(np.arange(POINTS) * len(x) // POINTS)[: len(x)]
+    groups = min(POINTS, len(x))
+    cuts = np.arange(groups) * len(x) // groups
     sizes = np.diff(cuts, append=len(x))
     low, high, sums = (f.reduceat(y, cuts) for f in (np.minimum, np.maximum, np.add))
     band = [low.tolist(), high.tolist()]

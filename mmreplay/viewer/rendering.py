@@ -4,44 +4,23 @@ import math
 from collections.abc import Iterator
 from typing import IO
 
-import numpy as np
 from PIL import Image
 
 from mmreplay import pictures
 from mmreplay.errors import ArgumentError
 from mmreplay.progress import progress
 from mmreplay.replay import Replay
-from mmreplay.values import Array, Ids
+from mmreplay.values import Ids
+from mmreplay.viewer.cameras import frames_of
+from mmreplay.viewer.charts import evenly_spaced
 
 MAX_PIXELS = 400_000_000
-
-
-def frames_of(replay: Replay, name: str, observation: Array) -> list[Array]:
-    """The frames of one leaf's value, divided as the store has found them to slide."""
-    store = replay._handle.store
-    for leaf, framing in zip(store.columns.screens, store.segments[-1].framings, strict=True):
-        shape, stack = list(leaf.shape), framing.stack
-        shape[stack.axis] //= stack.depth
-        if leaf.name == name and pictures.is_picture(tuple(shape)):  # a scrolling screen slides too
-            return pictures.frames(observation, stack.depth, stack.axis)
-    return pictures.frames(observation)
-
-
-def cameras(replay: Replay, wanted: tuple[str, ...]) -> list[str]:
-    observed = replay._handle.store.columns.observed
-    names = [leaf.name for leaf in observed if pictures.is_picture(leaf.shape)]
-    if not names:
-        raise ArgumentError(f"{replay.path} has no images; `mmreplay view` plots its observations")
-    chosen = [name if name in names else f"obs.{name}" for name in wanted]
-    if not set(chosen) <= set(names):
-        raise ArgumentError(f"--field: expected names among {names}, got {list(wanted)}")
-    return chosen or names
 
 
 def film(replay: Replay, ids: Ids, names: list[str], most: int, scale: int) -> list[Image.Image]:
     """The newest frame of each observation, and of the final one: `most`, evenly spaced."""
     count = len(ids) + int(replay.column("has_next_obs", ids[-1:])[0])
-    steps = np.unique(np.linspace(0, count - 1, min(most, count)).round().astype(int)).tolist()
+    steps = evenly_spaced(count, most).tolist()
 
     def images() -> Iterator[Image.Image]:
         for step in steps:

@@ -15,7 +15,7 @@ from mmreplay.sampling.runs import ENDINGS, Runs, ids_of, runs_of
 from mmreplay.schema import Leaf, leaves
 from mmreplay.values import Array, Ids, one_of
 from mmreplay.viewer import charts
-from mmreplay.viewer.rendering import frames_of
+from mmreplay.viewer.cameras import frames_of
 
 Query = Mapping[str, str]
 PAGE_ROWS = 12
@@ -97,10 +97,8 @@ class Reports:
             for bound, holds in (("min", np.greater_equal), ("max", np.less_equal)):
                 if f"{bound}_{name}" in query:
                     kept &= holds(table[name], _number(query, f"{bound}_{name}", float))
-        rows, key = (
-            np.flatnonzero(kept),
-            table[one_of(query.get("sort", "number"), "sort", _COLUMNS)],
-        )
+        rows = np.flatnonzero(kept)
+        key = table[one_of(query.get("sort", "number"), "sort", _COLUMNS)]
         rows = rows[np.argsort(key[rows], kind="stable")][:: -1 if "descending" in query else 1]
         pages = max(1, -(-len(rows) // PAGE_ROWS))
         page = min(max(_number(query, "page", int, "0"), 0), pages - 1)
@@ -125,7 +123,7 @@ class Reports:
 
     def episode(self, query: Query) -> dict[str, Any]:
         (row, ids), replay = self._run(query), self._replay
-        steps = np.unique(np.linspace(0, len(ids) - 1, PLOTTED_STEPS).astype(np.int64))
+        steps = charts.evenly_spaced(len(ids), PLOTTED_STEPS)
         earned = charts.numbers(replay.column("reward", ids)).sum(axis=1).cumsum()
         found = [charts.lines("return so far", steps, earned[steps])]
         for leaf in self._leaves("obs", "action"):

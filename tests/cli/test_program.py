@@ -44,3 +44,10 @@ def test_a_wrong_call_gets_one_line(cli, arguments):
     (line,) = cli(*arguments, status=2).stderr.splitlines()
     assert line.startswith("Error: ")
     assert line.endswith(" --help`)")
+
+
+def test_a_command_loads_only_what_it_needs(spawn, store):
+    assert spawn("--version", without=("numpy",)).wait(60) == 0
+    mmreplay.open(store).close()
+    child = spawn("view", store, "--port", 0, without=("mmreplay.datasets", "PIL"))
+    assert child.stdout.readline().startswith("Serving")

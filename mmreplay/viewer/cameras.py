@@ -1,0 +1,29 @@
+"""Which observations of a store are pictures, and the frames that each of them holds."""
+
+from mmreplay import pictures
+from mmreplay.errors import ArgumentError
+from mmreplay.replay import Replay
+from mmreplay.values import Array
+
+
+def frames_of(replay: Replay, name: str, observation: Array) -> list[Array]:
+    """The frames of one leaf's value, divided as the store has found them to slide."""
+    store = replay._handle.store
+    for leaf, framing in zip(store.columns.screens, store.segments[-1].framings, strict=True):
+        shape, stack = list(leaf.shape), framing.stack
+        shape[stack.axis] //= stack.depth
+        if leaf.name == name and pictures.is_picture(tuple(shape)):  # a scrolling screen slides too
+            return pictures.frames(observation, stack.depth, stack.axis)
+    return pictures.frames(observation)
+
+
+def cameras(replay: Replay, wanted: tuple[str, ...]) -> list[str]:
+    """The full names of those wanted, or of all if none is."""
+    observed = replay._handle.store.columns.observed
+    names = [leaf.name for leaf in observed if pictures.is_picture(leaf.shape)]
+    if not names:
+        raise ArgumentError(f"{replay.path} has no images; `mmreplay view` plots its observations")
+    chosen = [name if name in names else f"obs.{name}" for name in wanted]
+    if not set(chosen) <= set(names):
+        raise ArgumentError(f"--field: expected names among {names}, got {list(wanted)}")
+    return chosen or names
