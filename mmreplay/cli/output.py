@@ -1,10 +1,11 @@
 """Printing, for people and for programs."""
 
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import click
+
+from mmreplay.viewer import strict_json
 
 Row = tuple[str, str]
 
@@ -22,9 +23,7 @@ def print_table(rows: Iterable[Row]) -> None:
 
 
 def print_json(report: Mapping[str, Any]) -> None:
-    """Strict JSON in ASCII, with null in place of NaN and the infinities."""
-    finite = json.loads(json.dumps(report), parse_constant=lambda _: None)
-    click.echo(json.dumps(finite, indent=2, allow_nan=False))
+    click.echo(strict_json.dumps(report, indent=2))
 
 
 def size(count: float) -> str:

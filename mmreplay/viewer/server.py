@@ -1,6 +1,5 @@
 """The page's server. It listens on loopback, only reads, and serves one store and its own files."""
 
-import json
 import re
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +8,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from mmreplay.errors import ArgumentError, Error, NotHeldError
+from mmreplay.viewer import strict_json
 from mmreplay.viewer.reports import Reports
 
 _STATIC = {
@@ -60,8 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_json(HTTPStatus.NOT_FOUND, {"error": "there is no such page"})
 
     def _send_json(self, status: HTTPStatus, answer: Any) -> None:
-        finite = json.loads(json.dumps(answer), parse_constant=lambda _: None)
-        self._send(status, "application/json", json.dumps(finite).encode())
+        self._send(status, "application/json", strict_json.dumps(answer).encode())
 
     def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
         self.send_response(status)
