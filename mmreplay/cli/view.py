@@ -38,12 +38,12 @@ def view(store: str, port: int | None, no_browser: bool, as_json: bool) -> None:
     from mmreplay.viewer.server import Server
 
     with mmreplay.open(store, "r") as reader:
-        reports = Reports(reader, store)
+        reports, wanted = Reports(reader, store), USUAL_PORT if port is None else port
         try:
-            server = Server(reports, USUAL_PORT if port is None else port)
+            server = Server(reports, wanted)
         except OSError as error:
             if port is not None or error.errno != errno.EADDRINUSE:
-                raise CommandError(f"cannot listen on port {port}: {error.strerror}") from error
+                raise CommandError(f"cannot listen on port {wanted}: {error.strerror}") from error
             server = Server(reports, 0)
         threading.Thread(target=reports.warm_up, daemon=True).start()
         with server, suppress(KeyboardInterrupt):

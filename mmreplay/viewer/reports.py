@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay import pictures
-from mmreplay.errors import ArgumentError, Error, NotHeldError
+from mmreplay.errors import ArgumentError, NotHeldError
 from mmreplay.replay import Replay
 from mmreplay.sampling.runs import ENDINGS, Runs, ids_of, runs_of
 from mmreplay.schema import Leaf, leaves
@@ -39,7 +39,7 @@ class Reports:
 
     def warm_up(self) -> None:
         """Scans the store while the browser starts. The page's own request reports any failure."""
-        with self.lock, suppress(Error):
+        with self.lock, suppress(Exception):
             self.summary({})
 
     def summary(self, query: Query) -> dict[str, Any]:

@@ -1,15 +1,18 @@
 """The page's server. It listens on loopback, only reads, and serves one store and its own files."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib.resources import files
+from http.server import BaseHTTPRequestHandler
+from pkgutil import get_data
+from socketserver import ThreadingTCPServer
 from typing import Any
 from urllib.parse import parse_qsl
 
 from mmreplay.errors import ArgumentError, Error, NotHeldError
 from mmreplay.viewer import strict_json
-from mmreplay.viewer.reports import Reports
+from mmreplay.viewer.reports import Query, Reports
 
 _STATIC = {
     "/": ("index.html", "text/html"),
@@ -26,19 +29,28 @@ _HEADERS = {
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 
 
-class Server(ThreadingHTTPServer):
+class Server(ThreadingTCPServer):
+    """Not an HTTPServer, which asks DNS for its own name and may wait seconds when offline."""
+
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 32  # a browser opens six connections at once
+
     def __init__(self, reports: Reports, port: int) -> None:
         self.reports = reports
         super().__init__(("127.0.0.1", port), _Handler)
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.server_port}/"
+        return f"http://127.0.0.1:{self.server_address[1]}/"
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: Server
     timeout = 30
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # the page has moved on
+            super().handle()
 
     def do_GET(self) -> None:
         route, _, query = self.path.partition("?")
@@ -53,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_json(HTTPStatus.FORBIDDEN, {"error": "the Host header is not this machine"})
         elif route in _STATIC:
             name, kind = _STATIC[route]
-            self._send(HTTPStatus.OK, kind, (files(__package__) / "static" / name).read_bytes())
+            self._send(HTTPStatus.OK, kind, get_data(__package__, f"static/{name}") or b"")
         elif route in questions:
             self._send_json(*_answer(reports, questions[route], dict(parse_qsl(query))))
         else:
@@ -67,17 +79,16 @@ class _Handler(BaseHTTPRequestHandler):
         own = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
         for name, value in (_HEADERS | own).items():
             self.send_header(name, value)
-        try:
-            self.end_headers()
-            self.wfile.write(body)
-        except ConnectionError:  # the page has moved on
-            pass
+        self.end_headers()
+        self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
         """Requests are not logged."""
 
 
-def _answer(reports: Reports, question: Any, query: dict[str, str]) -> tuple[HTTPStatus, Any]:
+def _answer(
+    reports: Reports, question: Callable[[Query], Any], query: Query
+) -> tuple[HTTPStatus, Any]:
     try:
         with reports.lock:
             return HTTPStatus.OK, question(query)
@@ -87,3 +98,5 @@ def _answer(reports: Reports, question: Any, query: dict[str, str]) -> tuple[HTT
         return HTTPStatus.BAD_REQUEST, {"error": str(error)}
     except Error as error:
         return HTTPStatus.INTERNAL_SERVER_ERROR, {"error": str(error)}
+    except Exception as error:  # otherwise the page would say that the server has stopped
+        return HTTPStatus.INTERNAL_SERVER_ERROR, {"error": f"{type(error).__name__}: {error}"}

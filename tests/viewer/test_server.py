@@ -1,5 +1,7 @@
 import http.client
 import json
+import socket
+import struct
 
 import numpy as np
 import pytest
@@ -32,6 +34,22 @@ def test_it_serves_its_page_and_the_store_and_nothing_else(new, path, serve):
         assert get(server, f"/api/{query}")[0] == 400
     assert get(server, f"/api/episode?episode={10**30}")[0] == 410
     assert contents(path) == before
+
+
+def test_failures_reach_the_page_and_not_the_terminal(new, path, serve, monkeypatch, capfd):
+    new().close()
+    monkeypatch.setattr(socket, "getfqdn", pytest.fail)
+    server = serve(path)
+    server.daemon_threads = False  # so that closing waits for every handler
+    with socket.create_connection(server.server_address) as dropped:
+        dropped.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        dropped.sendall(b"GET / HT")
+    monkeypatch.setattr(server.reports, "summary", lambda _: 1 // 0)
+    status, answer = get(server, "/api/summary")
+    assert (status, answer["error"].partition(":")[0]) == (500, "ZeroDivisionError")
+    server.shutdown()
+    server.server_close()
+    assert capfd.readouterr().err == ""
 
 
 def test_the_table_follows_growth_eviction_clearing_and_a_restore(new, path, serve, tmp_path):
