@@ -26,11 +26,13 @@ export function list(id, pairs) {
   $(id).replaceChildren(...pairs.flatMap(([name, value]) => [element("dt", name), element("dd", value)]));
 }
 
-export function number(value, options = {}) {
-  if (value === null) return "not finite";
-  const digits = Math.abs(value) < 1000 ? { maximumSignificantDigits: 4 } : { maximumFractionDigits: 0 };
-  return value.toLocaleString("en", { ...digits, ...options });
-}
+// A format is slow to make, so all are made while the page waits for its first answer.
+const format = (options) => new Intl.NumberFormat("en", options).format;
+const [small, large] = [format({ maximumSignificantDigits: 4 }), format({ maximumFractionDigits: 0 })];
+const brief = format({ notation: "compact", maximumSignificantDigits: 3 });
+export const rounded = format({ maximumSignificantDigits: 3 });
+
+export const number = (value) => (value === null ? "not finite" : (Math.abs(value) < 1000 ? small : large)(value));
 
 export function picture({ height, width, bytes }) {
   const canvas = Object.assign(element("canvas"), { height, width });
@@ -46,7 +48,6 @@ export function picture({ height, width, bytes }) {
 }
 
 const [LEFT, RIGHT, TOP, BOTTOM] = [40, 256, 8, 94];
-const brief = (value) => number(value, { notation: "compact", maximumSignificantDigits: 3 });
 
 function shape(tag, attributes, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);

@@ -1,6 +1,6 @@
 // The summary and the table of episodes, which follow the store's commits.
 
-import { $, ask, chart, element, list, number, report } from "./draw.js";
+import { $, ask, chart, element, list, number, report, rounded } from "./draw.js";
 import { choose, chosen, refresh } from "./player.js";
 
 const POLL_MS = 1000;
@@ -9,7 +9,7 @@ let [version, asked] = [null, 0];
 
 function size(bytes) {
   const power = Math.min(Math.floor(Math.log10(Math.max(bytes, 1)) / 3), 4);
-  return `${number(bytes / 1000 ** power, { maximumSignificantDigits: 3 })} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+  return `${rounded(bytes / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
 function showSummary({ path, stats, episodes, metadata, charts }) {
