@@ -12,11 +12,15 @@ def is_watched() -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
 
 
+def unwatched(count: int) -> None:
+    """Counts nothing."""
+
+
 @contextmanager
 def progress(total: int | None, label: str, unit: str) -> Iterator[Advance]:
     """Yields a function that counts work done. The bar appears after a second."""
     if not is_watched():
-        yield lambda _: None
+        yield unwatched
         return
     from tqdm import tqdm
 

@@ -7,6 +7,7 @@ import click
 import mmreplay
 from mmreplay.cli.command import CommandError, examples, json_option
 from mmreplay.cli.output import print_json, printable
+from mmreplay.progress import progress
 from mmreplay.sampling.runs import ids_of, runs_of
 from mmreplay.storage.staging import workspace
 from mmreplay.viewer import rendering
@@ -66,7 +67,8 @@ def render(
     if os.path.lexists(out) and not force:
         raise CommandError(f"{out} already exists; pass --force to replace it")
     with mmreplay.open(store, "r") as replay:
-        runs = runs_of(replay._handle.store)
+        with progress(len(replay), "finding episodes", " transitions") as advance:
+            runs = runs_of(replay._handle.store, advance=advance)
         count = len(runs["first"]) if runs else 0
         if runs is None or not -count <= episode < count:
             raise CommandError(f"{store} holds {count:,} episodes, so there is no number {episode}")

@@ -4,17 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.progress import Advance, unwatched
+from mmreplay.storage.filesets import FileSet
 from mmreplay.storage.store import Store
 from mmreplay.values import MAX_ID, Array, Ids
 
-CHUNK_ROWS = 1 << 16
+CHUNK_ROWS = 1 << 14  # the arrays of a larger chunk would be fresh pages each time
 ENDINGS: tuple[Any, ...] = (None, "terminated", "truncated")
 
 Runs = dict[str, Array]  # by column, with the runs in order of their first ids
 _OF_FIRST, _OF_LAST = ("stream", "first", "has_start", "continues"), ("last", "ending")
 
 
-def runs_of(store: Store, known: Runs | None = None) -> Runs | None:
+def runs_of(store: Store, known: Runs | None = None, advance: Advance = unwatched) -> Runs | None:
     """None if the store is empty. `known` is of an earlier commit, which it need not scan."""
     log, pieces, start = store.log, [], store.log.start
     if known is not None:
@@ -23,9 +25,13 @@ def runs_of(store: Store, known: Runs | None = None) -> Runs | None:
         cut = known["last"][(known["first"] < log.start) & (known["last"] >= log.start)]
         for last, behind in zip(cut[:, None], log.behind(cut).tolist(), strict=True):
             first = log.offsets(last, np.array([-behind]))
-            pieces.append(_pieces(store, log.windows(first, behind + 1, True)[0][0]))
-    for at in range(start, log.stop, CHUNK_ROWS):
-        pieces.append(_pieces(store, np.arange(at, min(at + CHUNK_ROWS, log.stop))))
+            ids = log.windows(first, behind + 1, True)[0][0]
+            pieces.append(_pieces(store, ids, _taken_rewards(store, ids)))
+    for segment in store.segments:
+        for at in range(max(start, segment.first), segment.stop, CHUNK_ROWS):
+            ids = np.arange(at, min(at + CHUNK_ROWS, segment.stop))
+            pieces.append(_pieces(store, ids, _rewards(store, segment, ids)))
+            advance(len(ids))
     if log.start == log.stop:
         return None
     table = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
@@ -43,12 +49,25 @@ def ids_of(store: Store, first: int, length: int = MAX_ID) -> Ids:
     return ids
 
 
-def _pieces(store: Store, ids: Ids) -> Runs:
+def _taken_rewards(store: Store, ids: Ids) -> Array:
+    return store.log.take([store.columns.index["reward"]], ids)[0]
+
+
+def _rewards(store: Store, segment: FileSet, ids: Ids) -> Array:
+    """Of consecutive ids. One read of their file is ten times quicker than taking each."""
+    leaf = store.columns.plain[store.columns.index["reward"]]
+    file = store.columns.suffixes.index("reward0")
+    at, size = (int(ids[0]) - segment.first) * leaf.size, len(ids) * leaf.size
+    if at + size > segment.stored()[file]:  # a writer still has some of them in memory
+        return _taken_rewards(store, ids)
+    return np.frombuffer(segment.read(file, at, size), leaf.dtype).reshape(len(ids), *leaf.shape)
+
+
+def _pieces(store: Store, ids: Ids, rewards: Array) -> Runs:
     log = store.log
     labels, firsts, lasts = log.pieces(ids)
     terminated, truncated, _, streams = log.endings(lasts)
     is_first, steps = log.beginnings(firsts)
-    rewards = log.take([store.columns.index["reward"]], ids)[0]
     log.end_batch()
     returns = np.zeros((len(firsts), *rewards.shape[1:]), np.promote_types(rewards.dtype, float))
     np.add.at(returns, labels, rewards.astype(returns.dtype))
