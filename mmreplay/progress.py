@@ -17,12 +17,24 @@ def unwatched(count: int) -> None:
 
 
 @contextmanager
-def progress(total: int | None, label: str, unit: str) -> Iterator[Advance]:
-    """Yields a function that counts work done. The bar appears after a second."""
+def progress(total: int | None, label: str, unit: str | None) -> Iterator[Advance]:
+    """Yields a function that counts work done. The bar appears after a second.
+
+    Without a unit, it shows the share done and no counts.
+    """
     if not is_watched():
         yield unwatched
         return
     from tqdm import tqdm
 
-    with tqdm(total=total, desc=label, unit=unit, unit_scale=True, delay=1, leave=False) as bar:
+    with tqdm(
+        total=total,
+        desc=label,
+        unit=unit or "",
+        unit_scale=True,
+        bar_format=None if unit else "{l_bar}{bar}| [{elapsed}]",
+        miniters=1,  # or it would stand still when quick work turns slow
+        delay=1,
+        leave=False,
+    ) as bar:
         yield bar.update

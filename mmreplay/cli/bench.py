@@ -15,6 +15,7 @@ import numpy as np
 import mmreplay
 from mmreplay.cli.command import CommandError, examples, json_option
 from mmreplay.cli.output import Row, duration, print_json, print_table, size
+from mmreplay.progress import Advance, progress
 from mmreplay.schema import build
 
 SAMPLE_SECONDS = 0.5
@@ -22,6 +23,7 @@ SAMPLE_CALLS = range(3, 2000)  # the fewest, however slow, and the most, however
 ADD_SECONDS = 1.5
 ADD_TRANSITIONS = 20_000
 CHUNK_BYTES = 4 << 20  # decoded at a time, outside the timing of `add`
+TOTAL_MS = round(1000 * (2 * SAMPLE_SECONDS + ADD_SECONDS))  # what the progress bar counts
 
 
 @click.command(epilog=examples("bench runs/pong", "bench runs/pong --json"))
@@ -33,14 +35,15 @@ def bench(store: str, as_json: bool) -> None:
     Takes a few seconds, and only reads STORE: `add` is timed by copying some of its transitions to
     a temporary store.
     """
-    report = _measure(store)
+    with progress(TOTAL_MS, "measuring", None) as advance:
+        report = _measure(store, advance)
     if as_json:
         print_json(report)
     else:
         print_table(_rows(report))
 
 
-def _measure(path: str) -> dict[str, Any]:
+def _measure(path: str, advance: Advance) -> dict[str, Any]:
     importlib.import_module("numpy.random")  # NumPy loads it lazily, which is no cost of a store
     start = perf_counter()
     with mmreplay.open(path, "r") as replay:
@@ -57,9 +60,9 @@ def _measure(path: str) -> dict[str, Any]:
             **_sizes(stats),
             "open_seconds": opened - start,
             "first_batch_seconds": sampled - opened,
-            "sample_32_seconds": _time_sample(replay, 32),
-            "sample_512_seconds": _time_sample(replay, 512),
-            **_time_add(replay, stats),
+            "sample_32_seconds": _time_sample(replay, 32, advance),
+            "sample_512_seconds": _time_sample(replay, 512, advance),
+            **_time_add(replay, stats, advance),
         }
 
 
@@ -81,32 +84,42 @@ def _sizes(stats: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _time_sample(replay: mmreplay.Replay, batch_size: int) -> float:
-    times: list[float] = []
-    deadline = perf_counter() + SAMPLE_SECONDS
-    for calls in range(SAMPLE_CALLS.stop):
-        start = perf_counter()
-        if calls in SAMPLE_CALLS and start > deadline:
+def _rounds(allowed: range, seconds: float, advance: Advance) -> Iterator[int]:
+    """Counts from 0 for `seconds`: at least `allowed.start` rounds, and at most `allowed.stop`."""
+    start, shown, whole = perf_counter(), 0, round(1000 * seconds)
+    for number in range(allowed.stop):
+        share = min(max((perf_counter() - start) / seconds, number / allowed.stop), 1)
+        if share == 1 and number in allowed:
             break
+        advance(int(share * whole) - shown)
+        shown = int(share * whole)
+        yield number
+    advance(whole - shown)
+
+
+def _time_sample(replay: mmreplay.Replay, batch_size: int, advance: Advance) -> float:
+    times: list[float] = []
+    for _ in _rounds(SAMPLE_CALLS, SAMPLE_SECONDS, advance):
+        start = perf_counter()
         replay.sample(batch_size)
         times.append(perf_counter() - start)
     return statistics.median(times)
 
 
-def _time_add(replay: mmreplay.Replay, stats: dict[str, Any]) -> dict[str, Any]:
+def _time_add(replay: mmreplay.Replay, stats: dict[str, Any], advance: Advance) -> dict[str, Any]:
     """Adds the newest transitions again in order of arrival, which keeps each stream's order."""
     ids = replay.ids[-ADD_TRANSITIONS:]
     chunk = min(max(CHUNK_BYTES * len(replay) // stats["uncompressed_bytes"], 1), 1024)
     schema = {"reward": stats["schema"]["reward"]["dtype"]}
     stack = {k: mmreplay.Stack(s["depth"], s["axis"] or 0) for k, s in stats["stack"].items()}
-    spent, deadline = 0.0, perf_counter() + ADD_SECONDS
+    spent = 0.0
     # Not open(None): the commits of such a store do not wait for the disk.
     with (
         tempfile.TemporaryDirectory(prefix="mmreplay-bench-") as folder,
         mmreplay.open(folder, "x", schema=schema, stack=stack, codec=stats["codec"]) as copy,
     ):
-        while copy.added < len(ids) and (not copy.added or perf_counter() < deadline):
-            calls = list(_add_calls(replay.get(ids[copy.added : copy.added + chunk])))
+        for number in _rounds(range(1, math.ceil(len(ids) / chunk)), ADD_SECONDS, advance):
+            calls = list(_add_calls(replay.get(ids[number * chunk :][:chunk])))
             start = perf_counter()
             for values, stream, extras in calls:
                 copy.add(*values, stream=stream, extras=extras)

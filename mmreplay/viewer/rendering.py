@@ -41,9 +41,15 @@ def film(replay: Replay, ids: Ids, names: list[str], most: int, scale: int) -> l
 
 
 def save_gif(images: list[Image.Image], file: IO[bytes], fps: float) -> None:
-    images[0].save(
-        file, "gif", save_all=True, append_images=images[1:], duration=1000 / fps, loop=0
-    )
+    def others() -> Iterator[Image.Image]:
+        for image in images[1:]:
+            yield image
+            advance(1)
+
+    with progress(len(images) - 1, "encoding", " frames") as advance:
+        images[0].save(
+            file, "gif", save_all=True, append_images=others(), duration=1000 / fps, loop=0
+        )
 
 
 def save_sheet(images: list[Image.Image], file: IO[bytes]) -> None:

@@ -1,10 +1,13 @@
 import json
 import tempfile
+from functools import partial
 
 import numpy as np
 import pytest
+import tqdm
 
 import mmreplay
+from mmreplay import progress
 
 
 def test_atari_figures_leave_no_trace(cli, contents, store, tmp_path, monkeypatch):
@@ -40,6 +43,19 @@ def test_nested_fields_extras_and_unknown_successors(cli, store):
 def test_vector_observations(cli, store):
     cli("record", "CartPole-v1", store, "--steps", 100)
     assert "one raw frame 16 B" in " ".join(cli("bench", store).stdout.split())
+
+
+def test_progress_is_shown_only_on_a_terminal(cli, store, monkeypatch):
+    cli("record", "CartPole-v1", store, "--steps", 3000)
+    eager = partial(tqdm.tqdm, mininterval=0)
+    monkeypatch.setattr(tqdm, "tqdm", lambda **options: eager(**options | {"delay": 0}))
+    assert cli("bench", store).stderr == ""
+    monkeypatch.setattr(progress, "is_watched", lambda: True)
+    result = cli("bench", store, "--json")
+    shares = [int(bar.split("%")[0]) for bar in result.stderr.split("measuring:")[1:]]
+    assert shares == sorted(shares) and (shares[0], shares[-1]) == (0, 100)
+    assert len(set(shares)) > 5
+    assert json.loads(result.stdout)["transitions"] == 3000
 
 
 def test_an_empty_store_is_an_error(refusal, store):
