@@ -18,7 +18,7 @@ from mmreplay.values import MAX_ID
 _fraction = click.option(
     "--fraction", type=float, default=1.0, help="Keep this share of the episodes."
 )
-_seed = click.option("--seed", type=int, default=0, help="Chooses that share.")
+_seed = click.option("--seed", type=int, default=0, help="Chooses the episodes of --fraction.")
 _force = click.option("--force", is_flag=True, help="Replace DEST if it exists.")
 
 
@@ -53,13 +53,14 @@ def _in_flags() -> Iterator[None]:
 
 
 def _as_flags(message: str) -> str:
-    """Messages name options as Python does."""
-    message = message.replace("`fields`", "--field")
-    return re.sub(
-        "`(force|append|format|max_episode_steps)`",
-        lambda m: "--" + m[1].replace("_", "-"),
-        message,
-    )
+    """Messages name options as Python does: in backticks, or first and before a colon."""
+    flags = {option.name: option.opts[0] for option in click.get_current_context().command.params}
+
+    def flag(match: re.Match[str]) -> str:
+        found = flags.get(match[0].strip("`"), "")
+        return found if found.startswith("--") else match[0]
+
+    return re.sub(r"`\w+`|^\w+(?=: )", flag, message)
 
 
 def _print(summary: Summary, as_json: bool) -> None:
@@ -83,12 +84,19 @@ def _print(summary: Summary, as_json: bool) -> None:
 )
 @click.option("--ids", metavar="START:STOP", callback=_id_range, help="Only these ids.")
 @click.option(
-    "--episodes", metavar="I,J,...", callback=_numbers, help="Only these, counted from 0."
+    "--episodes", metavar="I,J,...", callback=_numbers, help="Only these episodes, counted from 0."
 )
 @click.option("--min-return", type=float, help="Only episodes with at least this return.")
 @_fraction
 @_seed
-@click.option("--zarr-format", type=click.IntRange(2, 3), default=3, help="2, for zarr-python 2.")
+@click.option(
+    "--zarr-format",
+    type=click.IntRange(2, 3),
+    default=3,
+    show_default=True,
+    metavar="N",
+    help="Give 2 for readers with zarr-python 2.",
+)
 @_force
 @json_option
 def export(store: str, dest: str, as_json: bool, **options: Any) -> None:
@@ -116,7 +124,7 @@ def export(store: str, dest: str, as_json: bool, **options: Any) -> None:
     metavar="ROLE=KEY",
     multiple=True,
     callback=_fields,
-    help="Which key is what.",
+    help="Which key of SOURCE is obs, action, reward and so on. May be repeated.",
 )
 @click.option(
     "--max-episode-steps", type=int, help="The time limit, where the file does not mark it."

@@ -1,5 +1,6 @@
 """`mmreplay render`: an episode as an image file."""
 
+import math
 import os
 
 import click
@@ -42,7 +43,14 @@ _MOST_FRAMES = {".gif": 3000, ".png": 100}
 @click.option(
     "--scale", type=click.IntRange(1, 64), default=1, metavar="K", help="Enlarge K times."
 )
-@click.option("--fps", type=click.FloatRange(0.1, 50), default=15, help="Frames per second.")
+@click.option(
+    "--fps",
+    type=click.FloatRange(0.1, 50),
+    default=15,
+    show_default=True,
+    metavar="F",
+    help="Frames per second, in a GIF.",
+)
 @click.option("--force", is_flag=True, help="Replace OUT if it exists.")
 @json_option
 def render(
@@ -61,9 +69,13 @@ def render(
     The suffix of OUT tells which. Each picture is the newest frame of an observation, with the
     cameras side by side, and the last is the episode's final observation.
     """
+    if math.isnan(fps):  # which no range excludes
+        raise click.BadParameter("nan is not a rate.", param_hint="'--fps'")
     suffix = os.path.splitext(out)[1].lower()
     if suffix not in _MOST_FRAMES:
         raise CommandError(f"{out}: expected a name that ends in .gif or .png")
+    if os.path.isdir(out):
+        raise CommandError(f"{out} is a folder; choose another name")
     if os.path.lexists(out) and not force:
         raise CommandError(f"{out} already exists; pass --force to replace it")
     with mmreplay.open(store, "r") as replay:

@@ -42,6 +42,9 @@ def test_a_sheet_has_every_camera(cli, store, episodes, tmp_path):
 def test_render_refuses_in_one_line(refusal, store, episodes, tmp_path):
     (tmp_path / "mine.gif").write_text("mine")
     assert "--force" in refusal("render", store, tmp_path / "mine.gif")
+    (tmp_path / "folder.gif").mkdir()
+    assert "is a folder" in refusal("render", store, tmp_path / "folder.gif", "--force")
+    (tmp_path / "folder.gif").rmdir()
     assert ".gif or .png" in refusal("render", store, tmp_path / "a.mp4")
     assert "holds 2 episodes" in refusal("render", store, tmp_path / "a.gif", "--episode", 2)
     assert "obs.wrist" in refusal("render", store, tmp_path / "a.gif", "--field", "v")

@@ -39,11 +39,22 @@ def test_a_closed_pipe_is_quiet(spawn, store):
     assert child.communicate(timeout=60)[1] == ""
 
 
-@pytest.mark.parametrize("arguments", [["--what"], ["what"], ["info"], ["view", "x", "--port=a"]])
+@pytest.mark.parametrize(
+    "arguments", ["--what", "what", "info", "view x --port=a", "render x y.gif --fps=nan"]
+)
 def test_a_wrong_call_gets_one_line(cli, arguments):
-    (line,) = cli(*arguments, status=2).stderr.splitlines()
+    (line,) = cli(*arguments.split(), status=2).stderr.splitlines()
     assert line.startswith("Error: ")
     assert line.endswith(" --help`)")
+
+
+def test_errors_name_options_as_they_are_typed(cli, refusal, store, tmp_path):
+    cli("record", "CartPole-v1", store, "--steps", 20)
+    assert refusal("export", store, tmp_path / "a.what").startswith("Error: --format: ")
+    cli("export", store, tmp_path / "a.h5")
+    assert "pass --force" in refusal("export", store, tmp_path / "a.h5")
+    line = refusal("import", tmp_path / "a.h5", tmp_path / "new", "--max-episode-steps", 5)
+    assert line.startswith("Error: --max-episode-steps: ")
 
 
 def test_a_command_loads_only_what_it_needs(spawn, store):
