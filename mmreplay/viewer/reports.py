@@ -12,6 +12,7 @@ from mmreplay import pictures
 from mmreplay.errors import ArgumentError, NotHeldError
 from mmreplay.replay import Replay
 from mmreplay.sampling.runs import ENDINGS, Runs, ids_of, runs_of
+from mmreplay.sampling.samplers import Prioritized
 from mmreplay.schema import Leaf, leaves
 from mmreplay.values import Array, Ids, one_of
 from mmreplay.viewer import charts
@@ -86,7 +87,7 @@ class Reports:
         ids = np.sort(np.random.default_rng(0).choice(len(replay), count, False, shuffle=False))
         ids, note = ids + replay.ids.start, f", of {count:,} at random" * (count < len(replay))
         columns = {leaf.name: replay.column(leaf.name, ids) for leaf in shown}
-        if replay.stats()["sampler"]:
+        if isinstance(replay.sampler, Prioritized):
             columns["priority"] = replay.priorities(ids)
         return found + [charts.histogram(name + note, values) for name, values in columns.items()]
 
@@ -146,7 +147,7 @@ class Reports:
                     shown.append({"name": name, "frames": [_encoded(frame) for frame in frames]})
                 else:
                     values.append([name, np.array2string(value, 1000, 4, threshold=40)])
-        if replay.stats()["sampler"]:
+        if isinstance(replay.sampler, Prioritized):
             values.append(["priority", f"{replay.priorities(own)[0]:.4g}"])
         return {"step": step, "values": values, "flags": marks, "pictures": shown}
 
