@@ -169,6 +169,18 @@ def test_episodes_are_summed_across_chunks_and_read_lazily(new, monkeypatch):
         oldest.get()
 
 
+@pytest.mark.parametrize("reward", [np.float16(1), np.int8([1, 2]), np.zeros(0)], ids=repr)
+def test_returns_span_rewards_on_disk_and_in_memory(new, monkeypatch, reward):
+    monkeypatch.setattr(runs, "CHUNK_ROWS", 4)
+    replay = new(schema={"reward": reward.dtype})
+    for t in range(15):
+        replay.add(t, 0, reward * t, t + 1, t % 5 == 4)
+        if t == 9:
+            replay.commit()
+    totals = [episode.total_reward for episode in replay.episodes()]
+    assert np.array_equal(totals, [reward.astype(float) * total for total in (10, 35, 60)])
+
+
 def test_offsets_broadcast_and_pass_padding_through(three_episodes):
     assert three_episodes.offset([[3], [-1]], [-2, -1, 0, 1, 2]).tolist() == [
         [-1, 2, 3, 4, -1],
