@@ -1,5 +1,6 @@
 """`mmreplay render`: an episode as an image file."""
 
+import math
 import os
 
 import click
@@ -7,8 +8,11 @@ import click
 import mmreplay
 from mmreplay.cli.command import CommandError, examples, json_option
 from mmreplay.cli.output import print_json, printable
+from mmreplay.progress import progress
 from mmreplay.sampling.runs import ids_of, runs_of
 from mmreplay.storage.staging import workspace
+from mmreplay.viewer import rendering
+from mmreplay.viewer.cameras import cameras
 
 _MOST_FRAMES = {".gif": 3000, ".png": 100}
 
@@ -39,7 +43,14 @@ _MOST_FRAMES = {".gif": 3000, ".png": 100}
 @click.option(
     "--scale", type=click.IntRange(1, 64), default=1, metavar="K", help="Enlarge K times."
 )
-@click.option("--fps", type=click.FloatRange(0.1, 50), default=15, help="Frames per second.")
+@click.option(
+    "--fps",
+    type=click.FloatRange(0.1, 50),
+    default=15,
+    show_default=True,
+    metavar="F",
+    help="Frames per second, in a GIF.",
+)
 @click.option("--force", is_flag=True, help="Replace OUT if it exists.")
 @json_option
 def render(
@@ -58,22 +69,23 @@ def render(
     The suffix of OUT tells which. Each picture is the newest frame of an observation, with the
     cameras side by side, and the last is the episode's final observation.
     """
-    from mmreplay.viewer import rendering
-
+    if math.isnan(fps):  # which no range excludes
+        raise click.BadParameter("nan is not a rate.", param_hint="'--fps'")
     suffix = os.path.splitext(out)[1].lower()
     if suffix not in _MOST_FRAMES:
         raise CommandError(f"{out}: expected a name that ends in .gif or .png")
+    if os.path.isdir(out):
+        raise CommandError(f"{out} is a folder; choose another name")
     if os.path.lexists(out) and not force:
         raise CommandError(f"{out} already exists; pass --force to replace it")
     with mmreplay.open(store, "r") as replay:
-        runs = runs_of(replay._handle.store)
+        with progress(len(replay), "finding episodes", " transitions") as advance:
+            runs = runs_of(replay._handle.store, advance=advance)
         count = len(runs["first"]) if runs else 0
         if runs is None or not -count <= episode < count:
             raise CommandError(f"{store} holds {count:,} episodes, so there is no number {episode}")
-        ids, names = (
-            ids_of(replay._handle.store, runs["first"][episode]),
-            rendering.cameras(replay, fields),
-        )
+        ids = ids_of(replay._handle.store, runs["first"][episode])
+        names = cameras(replay, fields)
         images = rendering.film(replay, ids, names, frames or _MOST_FRAMES[suffix], scale)
     with workspace(os.path.abspath(out)) as (stage, _):
         with open(f"{stage}/new", "wb") as file:

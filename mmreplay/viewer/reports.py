@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from mmreplay import pictures
-from mmreplay.errors import ArgumentError, Error, NotHeldError
+from mmreplay.errors import ArgumentError, NotHeldError
 from mmreplay.replay import Replay
 from mmreplay.sampling.runs import ENDINGS, Runs, ids_of, runs_of
+from mmreplay.sampling.samplers import Prioritized
 from mmreplay.schema import Leaf, leaves
 from mmreplay.values import Array, Ids, one_of
 from mmreplay.viewer import charts
-from mmreplay.viewer.rendering import frames_of
+from mmreplay.viewer.cameras import frames_of
 
 Query = Mapping[str, str]
 PAGE_ROWS = 12
@@ -39,7 +40,7 @@ class Reports:
 
     def warm_up(self) -> None:
         """Scans the store while the browser starts. The page's own request reports any failure."""
-        with self.lock, suppress(Error):
+        with self.lock, suppress(Exception):
             self.summary({})
 
     def summary(self, query: Query) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class Reports:
         ids = np.sort(np.random.default_rng(0).choice(len(replay), count, False, shuffle=False))
         ids, note = ids + replay.ids.start, f", of {count:,} at random" * (count < len(replay))
         columns = {leaf.name: replay.column(leaf.name, ids) for leaf in shown}
-        if replay.stats()["sampler"]:
+        if isinstance(replay.sampler, Prioritized):
             columns["priority"] = replay.priorities(ids)
         return found + [charts.histogram(name + note, values) for name, values in columns.items()]
 
@@ -97,10 +98,8 @@ class Reports:
             for bound, holds in (("min", np.greater_equal), ("max", np.less_equal)):
                 if f"{bound}_{name}" in query:
                     kept &= holds(table[name], _number(query, f"{bound}_{name}", float))
-        rows, key = (
-            np.flatnonzero(kept),
-            table[one_of(query.get("sort", "number"), "sort", _COLUMNS)],
-        )
+        rows = np.flatnonzero(kept)
+        key = table[one_of(query.get("sort", "number"), "sort", _COLUMNS)]
         rows = rows[np.argsort(key[rows], kind="stable")][:: -1 if "descending" in query else 1]
         pages = max(1, -(-len(rows) // PAGE_ROWS))
         page = min(max(_number(query, "page", int, "0"), 0), pages - 1)
@@ -125,7 +124,7 @@ class Reports:
 
     def episode(self, query: Query) -> dict[str, Any]:
         (row, ids), replay = self._run(query), self._replay
-        steps = np.unique(np.linspace(0, len(ids) - 1, PLOTTED_STEPS).astype(np.int64))
+        steps = charts.evenly_spaced(len(ids), PLOTTED_STEPS)
         earned = charts.numbers(replay.column("reward", ids)).sum(axis=1).cumsum()
         found = [charts.lines("return so far", steps, earned[steps])]
         for leaf in self._leaves("obs", "action"):
@@ -148,7 +147,7 @@ class Reports:
                     shown.append({"name": name, "frames": [_encoded(frame) for frame in frames]})
                 else:
                     values.append([name, np.array2string(value, 1000, 4, threshold=40)])
-        if replay.stats()["sampler"]:
+        if isinstance(replay.sampler, Prioritized):
             values.append(["priority", f"{replay.priorities(own)[0]:.4g}"])
         return {"step": step, "values": values, "flags": marks, "pictures": shown}
 
