@@ -61,6 +61,7 @@ def main(args: argparse.Namespace) -> None:
         args.folder,
         args.shards,
         capacity=100_000,
+        prefetch=3,
         sampler=mmreplay.Prioritized(normalize="batch"),
         rate_limit=RateLimit(min_size=1000, samples_per_insert=16, tolerance=20_000),
     ) as replay:

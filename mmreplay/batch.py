@@ -79,7 +79,9 @@ def joined(parts: list[Any], join: Callable[[list[Any]], Any] | None = None) -> 
         return {key: joined([part[key] for part in parts], join) for key in first}
     if isinstance(first, tuple):
         return tuple(joined(list(group), join) for group in zip(*parts, strict=True))
-    if first is None or (len(parts) == 1 and first.flags.writeable):
+    if first is None or (
+        len(parts) == 1 and isinstance(first, np.ndarray) and first.flags.writeable
+    ):
         return first
     return (join or np.concatenate)(parts)
 

@@ -254,7 +254,8 @@ class _FolderMix(Mix):
             self._check_schemas()
             gauges = [pooling.gauge(replay, request) for replay in self.replays]
             rng = self._rng if rng is None else state.as_generator(rng)
-            return pooling.draw(gauges, ask, request, self._sampler, rng)
+            drawn = pooling.draw(gauges, ask, request.count, request.replace, rng)
+            return drawn.batch(request, self._sampler)
 
 
 def _outline(schema: Any) -> dict[str, str]:

@@ -18,8 +18,10 @@ from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.replay import Replay
 from mmreplay.sampling import draws
 from mmreplay.sampling.hindsight import Relabelling
+from mmreplay.sampling.masses import Masses
 from mmreplay.sampling.requests import Request
 from mmreplay.sampling.samplers import Prioritized, Sampler
+from mmreplay.storage.excerpts import Coded
 from mmreplay.values import Array
 
 MAX_PROPOSALS = 1 << 20  # in one round
@@ -51,24 +53,27 @@ def require_poolable(sampler: Sampler) -> Sampler:
     return sampler
 
 
+def _masses(replay: Replay, request: Request) -> Masses | None:
+    """None where every row has a mass of 1."""
+    if not isinstance(replay.sampler, Prioritized) or not len(replay):
+        return None
+    return replay._handle.selector.masses(replay._handle.store, rule=request.rule)
+
+
 def gauge(replay: Replay, request: Request) -> Gauge:
-    handle = replay._handle
-    with handle.lock:
-        if not isinstance(replay.sampler, Prioritized) or not len(replay):
+    with replay._handle.lock:
+        if (masses := _masses(replay, request)) is None:
             return Gauge(len(replay), 1.0)
-        masses = handle.selector.masses(handle.store, rule=request.rule)
         return Gauge(masses.total(), masses.least() if masses.total() else 0.0)
 
 
-def propose(replay: Replay, request: Request, order: Order) -> Answer:
-    """The batch has the masses of its rows as `probabilities`."""
+def propose(replay: Replay, request: Request, order: Order, coded: bool = False) -> Answer:
+    """The batch has the masses of its rows as `probabilities`. With `coded`, `Drawn` decodes it."""
     handle, rng = replay._handle, np.random.default_rng(order.seed)
     with handle.lock:
-        store, masses = handle.store, None
-        if not gauge(replay, request).mass:
+        store, masses = handle.store, _masses(replay, request)
+        if not (masses.total() if masses else len(replay)):
             return np.empty(0), None
-        if isinstance(replay.sampler, Prioritized):
-            masses = handle.selector.masses(store, rule=request.rule)
         ids = draws.draw(store.log, _ANY, order.proposals, rng, masses)
         times = np.sort(rng.random(len(ids)))
         kept = np.flatnonzero(store.log.drawable(ids, request.rule) & ~np.isin(ids, order.drawn))
@@ -78,36 +83,66 @@ def propose(replay: Replay, request: Request, order: Order) -> Answer:
         if not len(ids):
             return times, None
         relabelling = request.hindsight and Relabelling(store, request.hindsight, ids, rng)
-        batch = request.read(store, ids, relabelling)
+        batch = request.read(store, ids, relabelling, coded)
         batch.probabilities = np.ones(len(ids)) if masses is None else masses.masses(ids)
         batch.source = np.full(len(ids), order.store)
         return times, batch
 
 
+@dataclass
+class Drawn:
+    """Answers that make up a draw, with the total and the least mass of all stores."""
+
+    parts: list[Batch]
+    total: float
+    least: float
+
+    def batch(self, request: Request, sampler: Sampler) -> Batch:
+        """`Batch.source` is the store of each row."""
+        batch: Batch = joined(self.parts, _concatenated)
+        own, batch.probabilities = batch.probabilities, None
+        if isinstance(sampler, Prioritized):
+            least = self.least if sampler.normalize == "buffer" else np.inf
+            batch.probabilities, batch.weights = kernel.odds(own, self.total, least, request.beta)
+        return batch
+
+    def dealt(self, hands: int, rng: "np.random.Generator") -> list["Drawn"]:
+        """Equal shares of a draw with replacement, each of them a draw in its own right."""
+        sizes = np.array([len(part) for part in self.parts])
+        size, used, shares = int(sizes.sum()) // hands, np.zeros_like(sizes), []
+        for _ in range(hands):
+            ends = used + rng.multivariate_hypergeometric(sizes - used, size)
+            cuts = zip(self.parts, used.tolist(), ends.tolist(), strict=True)
+            parts = [mapped(part, itemgetter(slice(a, b))) for part, a, b in cuts if a < b]
+            shares.append(Drawn(parts, self.total, self.least))
+            used = ends
+        return shares
+
+
 def draw(
     gauges: Sequence[Gauge],
     ask: Callable[[list[Order]], list[Answer]],
-    request: Request,
-    sampler: Sampler,
+    count: int,
+    replace: bool,
     rng: "np.random.Generator",
-) -> Batch:
-    """`ask` has each order's store answer it. `Batch.source` is the store of each row."""
+) -> Drawn:
+    """`ask` has each order's store answer it."""
     masses = np.array([g.mass for g in gauges], float)
     if not masses.any():
         raise EmptyError("cannot sample: the stores are empty, or every priority is zero")
-    if not request.count:
+    if not count:
         raise ArgumentError("batch_size: expected at least 1, got 0")
     parts: list[Batch] = []
     drawn: list[list[int]] = [[] for _ in gauges]
-    lacking, proposed, barren = request.count, 0, 0
+    lacking, proposed, barren = count, 0, 0
     while lacking:
         if barren >= MAX_PROPOSALS:
             raise EmptyError(
-                f"cannot draw {request.count}: {barren:,} tries found no other transition with "
+                f"cannot draw {count}: {barren:,} tries found no other transition with "
                 "a successor, the older frames of its history, and a window as long as asked for"
             )
         wanted = min(
-            max(lacking, lacking * proposed // (request.count - lacking + 1), barren), MAX_PROPOSALS
+            max(lacking, lacking * proposed // (count - lacking + 1), barren), MAX_PROPOSALS
         )
         counts = rng.multinomial(wanted, masses / masses.sum()).tolist()
         seeds = rng.integers(2**63, size=len(counts)).tolist()
@@ -116,16 +151,10 @@ def draw(
         for part in _first(answers, lacking):
             parts.append(part)
             lacking -= len(part)
-            if not request.replace:
+            if not replace:
                 drawn[part.source[0]] += part.ids.reshape(len(part), -1)[:, 0].tolist()
         barren = 0 if lacking < before else barren + wanted
-
-    batch: Batch = joined(parts, _concatenated)
-    own, batch.probabilities = batch.probabilities, None
-    if isinstance(sampler, Prioritized):
-        least = min(g.least for g in gauges if g.mass) if sampler.normalize == "buffer" else np.inf
-        batch.probabilities, batch.weights = kernel.odds(own, masses.sum(), least, request.beta)
-    return batch
+    return Drawn(parts, masses.sum(), min(g.least for g in gauges if g.mass))
 
 
 def _first(answers: list[Answer], count: int) -> list[Batch]:
@@ -138,7 +167,14 @@ def _first(answers: list[Answer], count: int) -> list[Batch]:
     ]
 
 
-def _concatenated(parts: list[Array]) -> Array:
+def _concatenated(parts: list[Array | Coded]) -> Array:
     """Fresh pages would cost several times the copy."""
-    shape = sum(map(len, parts)), *parts[0].shape[1:]
-    return np.concatenate(parts, out=kernel.recycled(shape, np.result_type(*parts)))
+    shape, at = (sum(map(len, parts)), *parts[0].shape[1:]), 0
+    whole = kernel.recycled(shape, np.result_type(*(part.dtype for part in parts)))
+    for part in parts:
+        place, at = whole[at : at + len(part)], at + len(part)
+        if isinstance(part, Coded):
+            part.write_to(place)
+        else:
+            place[...] = part
+    return whole

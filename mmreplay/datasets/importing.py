@@ -190,4 +190,4 @@ def _store(replay: Replay, block: Block, summary: Summary, writer: Writer) -> No
         given = priorities.checked(block.priority, ids.shape, "priority")
         replay._handle.selector.priorities.update(store, ids, given, own=False)
     summary.transitions += count
-    summary.episodes += int((store.log.beginnings(ids[ids >= store.log.start])[1] == 0).sum())
+    summary.episodes += int((~store.log.beginnings(ids[ids >= store.log.start])[1]).sum())

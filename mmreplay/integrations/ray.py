@@ -40,6 +40,7 @@ with needs("mmreplay[ray]"):
 
 from mmreplay.integrations._ray import cluster, reading
 from mmreplay.integrations._ray.client import Client, Settings
+from mmreplay.integrations._ray.drawing import Stock
 from mmreplay.integrations._ray.limiter import RateLimit
 from mmreplay.integrations._ray.shard import Shard
 
@@ -51,7 +52,8 @@ class ShardedReplay(Adding, Sampling):
 
     Stream s goes to shard `s % shards`, and each holds an equal part of `capacity`. New shards go
     to `nodes` in turn. A call that has waited `timeout` seconds raises a TimeoutError that says
-    why. The other arguments are those of `mmreplay.open`.
+    why. With `prefetch`, each draw brings so many more batches for the calls that follow. The other
+    arguments are those of `mmreplay.open`.
 
     Pass the object to tasks and actors; each copy is a handle of its own. The shards stop when the
     original is closed.
@@ -68,6 +70,7 @@ class ShardedReplay(Adding, Sampling):
         nodes: Sequence[str] | None = None,
         rate_limit: RateLimit | None = None,
         timeout: float | None = 60.0,
+        prefetch: int = 0,
         seed: Any = None,
         schema: Mapping[str, Any] | None = None,
         stack: Any = "auto",
@@ -75,7 +78,7 @@ class ShardedReplay(Adding, Sampling):
         sampler: samplers.Sampler | None = None,
         commit_every: float | None = 5.0,
         restore: str | os.PathLike[str] | None = None,
-        threads: int = 1,
+        threads: int = 4,
     ) -> None:
         path, rng = absolute_path(path), state.new_generator(seed)
         source = None if restore is None else absolute_path(restore, "restore")
@@ -83,6 +86,7 @@ class ShardedReplay(Adding, Sampling):
         capacity = None if capacity is None else whole_number(capacity, "capacity", shards or 1)
         timeout = None if timeout is None else real_number(timeout, "timeout", 0.0)
         interval = None if commit_every is None else real_number(commit_every, "commit_every", 0.0)
+        prefetch = whole_number(prefetch, "prefetch", 0, 64)
         sampler = sampler and pooling.require_poolable(samplers.checked(sampler))
         if not isinstance(rate_limit, RateLimit | None):
             raise CastError(f"rate_limit: expected a RateLimit, got {rate_limit!r}")
@@ -108,12 +112,13 @@ class ShardedReplay(Adding, Sampling):
             for actor in actors:
                 ray.kill(actor)
             raise
-        self._attach(Settings(path, actors, names, sampler, rate_limit, timeout), rng)
+        self._attach(Settings(path, actors, names, sampler, rate_limit, timeout, prefetch), rng)
         self._is_original = True
         atexit.register(self._close_at_exit)
 
     def _attach(self, settings: Settings, rng: "np.random.Generator") -> None:
         self._handle, self._rng, self._is_original = Client(settings), rng, False
+        self._stock = Stock(self._handle)
         self._metadata: tuple[dict[str, Any], dict[str, Any]] | None = None  # and as fetched
 
     def __getstate__(self) -> Settings:
@@ -123,28 +128,21 @@ class ShardedReplay(Adding, Sampling):
         self._attach(settings, state.new_generator(None))
 
     def _draw(self, request: Request, rng: Any) -> Batch:
-        rng = self._rng if rng is None else state.as_generator(rng)
-        return reading.sample(self._handle, request, rng)
+        generator = self._rng if rng is None else state.as_generator(rng)
+        return self._stock.sample(request, generator, may_prefetch=rng is None)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """As `Replay`'s, but it does not wait for the shards; one that is down misses its part."""
         samplers.prioritized(self.sampler, "update_priorities")
         ids = as_ids(ids)
         values = priority_values.checked(priorities, ids.shape, "priorities")
-        self._update(ids, values.reshape(ids.shape))
+        self._handle.update(ids, values.reshape(ids.shape))
 
     def update_extras(self, ids: Any, values: Mapping[str, Any]) -> None:
         """As `Replay`'s. A value that does not fit its extra is reported by a later call."""
-        self._update(as_ids(ids), build(dict(values), lambda value: as_array(value, "values")))
-
-    def _update(self, ids: Ids, values: Any) -> None:
-        client, patience = self._handle, self._handle.patience()
-        with client.lock:
-            for k, link in enumerate(client.links):
-                own = (ids >= 0) & (ids % self.shards == k)
-                if own.any() and (isinstance(values, dict) or client.has_room(k)):
-                    link.make_room(patience)
-                    link.post_update(ids[own] // self.shards, _rows(values, own))
+        self._handle.update(
+            as_ids(ids), build(dict(values), lambda value: as_array(value, "values"))
+        )
 
     def commit(self) -> None:
         """Returns when all that this handle has written is durable, and all that shards have."""
@@ -172,6 +170,7 @@ class ShardedReplay(Adding, Sampling):
     def clear(self) -> None:
         """Drops every transition, and commits."""
         self._on_all(Replay.clear)
+        self._stock.drop()
         self.commit()
 
     def close(self) -> None:
@@ -336,16 +335,6 @@ class ShardedReplay(Adding, Sampling):
 
     def __repr__(self) -> str:
         return f"<ShardedReplay {self.path!r}, {self.shards} shards>"
-
-
-def _rows(values: Any, own: Array) -> Any:
-    def select(array: Array) -> Array:
-        if array.shape[: own.ndim] != own.shape:
-            raise ArgumentError(f"values: expected {own.shape} of them, got shape {array.shape}")
-        chosen: Array = array[own]
-        return chosen
-
-    return build(values, select)
 
 
 def _stats(replay: Replay) -> dict[str, Any]:

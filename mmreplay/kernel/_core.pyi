@@ -124,7 +124,18 @@ class Log:
         """For updates, where evicted ids and -1 are normal."""
     def take(self, columns: list[int], indices: _Ids, refs: bool = False) -> list[_Array]:
         """With ids, `~column` stands for the next_obs of a paired column."""
-    def gather(self, screen: int, obs_refs: _Ids | None, next_refs: _Ids | None) -> list[Any]: ...
+    def gather(
+        self,
+        screen: int,
+        obs_refs: _Ids | None,
+        next_refs: _Ids | None,
+        given: tuple[_Array | None, _Array | None] | None = None,
+    ) -> list[Any]:
+        """The observations of two lists of refs, in new arrays or in those given."""
+    def excerpt(
+        self, screen: int, obs_refs: _Ids | None, next_refs: _Ids | None
+    ) -> tuple[tuple[int, int, int, int, int, str], list[_Array]] | None:
+        """A layout and three files; see mm_excerpt in log.h."""
     def refs(self, ids: _Ids, after: bool) -> _Ids: ...
     def slides(self, screen: int, ids: _Ids) -> _Flags:
         """Whether next_obs is obs moved on by one frame, as the newest segment frames them."""
@@ -134,8 +145,8 @@ class Log:
         self, terminated: _Flags, steps: _Ids | None, gamma: float, wide: bool
     ) -> tuple[_Array, _Ids]:
         """The discounts, as float64 if `wide`, and the steps; None stands for one step each."""
-    def beginnings(self, ids: _Ids) -> tuple[_Flags, _Ids]:
-        """Whether each row starts an episode, and its step in its run."""
+    def beginnings(self, ids: _Ids) -> tuple[_Flags, _Flags]:
+        """Whether each row starts an episode, and whether it continues a run."""
     def pieces(self, ids: _Ids) -> tuple[_Ids, _Ids, _Ids]:
         """Divides ids that skip no step by run: each id's piece, and each piece's two ends."""
     def reach(

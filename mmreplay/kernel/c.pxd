@@ -5,9 +5,8 @@ from libc.stdint cimport int8_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 cdef extern from "append.h" nogil:
     ctypedef bint bool
     enum:
-        MM_LANE, MM_BLOCK, MM_STREAMS, MM_MAX_DEPTH, MM_MAX_TAKINGS
+        MM_LANE, MM_BLOCK, MM_STREAMS, MM_MAX_DEPTH, MM_MAX_TAKINGS, MM_SCREEN_FILES
         MM_TERMINATED, MM_TRUNCATED, MM_HAS_NEXT, MM_FIRST, MM_CONTINUES
-        MM_PATCHES, MM_RAW, MM_ZSTD
     const size_t MM_TOO_BIG
 
     ctypedef struct mm_layout:
@@ -98,18 +97,19 @@ cdef extern from "append.h" nogil:
     void mm_index_segments(mm_log *)
     size_t mm_file_count(const mm_log *)
     uint8_t mm_flags(mm_log *, int64_t id)
-    uint32_t mm_step(mm_log *, int64_t id)
-    void mm_want_steps(mm_log *, const int64_t *ids, size_t n)
+    void mm_want_drawable(mm_log *, const int64_t *ids, size_t n, const mm_rule *)
     mm_link mm_link_of(mm_log *, int64_t id)
     void mm_want_rows(mm_log *, const int64_t *ids, size_t n)
     int64_t mm_before(mm_log *, int64_t id)
     int64_t mm_after(mm_log *, int64_t id, bool cross_runs)
     int64_t mm_walk(mm_log *, int64_t id, int64_t length, bool sequence, bool cross_runs, int64_t *ids, int64_t *last)
     int64_t mm_history(mm_log *, int64_t ref, int64_t length, int64_t *refs)
+    size_t mm_pieces(mm_log *, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts, int64_t *lasts)
     bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo)
     void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t n, bool refs)
     bool mm_slides(mm_log *, size_t screen, int64_t id)
     void mm_gather(mm_log *, size_t screen, const int64_t **refs, uint8_t **outs, size_t n, size_t width)
+    const mm_layout *mm_excerpt(mm_log *, size_t screen, const int64_t **refs, size_t n, mm_buffer *files)
 
     ctypedef struct mm_appender:
         mm_log *log

@@ -108,7 +108,7 @@ void mm_file_advise(mm_file *file, uint64_t at, uint64_t size) {
     if (first + 1 == file->advised && ++first == stop) return;
     file->advised = stop;
     ask_disk(&file->data, first * MM_BLOCK, end);
-    if (first < whole && !mm_is_checked(file, first))
+    if (first < whole && !(mm_is_checked(file, first) && mm_is_checked(file, stop - 1)))
         ask_disk(&file->sums, 4 * first, 4 * (stop < whole ? stop : whole));
 }
 

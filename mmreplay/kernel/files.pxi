@@ -1,5 +1,8 @@
 # A set of checksummed files, such as a segment. Python writes them; this side maps them and holds what is pending.
 
+cdef tuple CODECS = ("auto", "raw", "zstd")  # in the order of MM_PATCHES, MM_RAW and MM_ZSTD
+
+
 cdef class Files:
     cdef mm_segment c
     cdef size_t n_files, n_screens
@@ -24,8 +27,7 @@ cdef class Files:
                 raise ValueError("impossible frame layout")
             if codec == "zstd":
                 load_zstd()
-            kind = {"auto": MM_PATCHES, "raw": MM_RAW, "zstd": MM_ZSTD}[codec]
-            self.c.layouts[index] = mm_layout(depth, outer, inner, pitch, pixel, kind)
+            self.c.layouts[index] = mm_layout(depth, outer, inner, pitch, pixel, CODECS.index(codec))
 
     def __dealloc__(self):
         self.release()

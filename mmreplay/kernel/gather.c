@@ -1,8 +1,8 @@
 /* Decoding the observations of scattered rows. */
 #include <stdatomic.h>
 
-#include "log.h"
 #include "pool.h"
+#include "records.h"
 
 #define CLAIM_ROWS 8            /* the most observations that a thread takes at a time */
 #define COLD_ROWS 256           /* observations asked of the disk at once */
@@ -10,10 +10,6 @@
 #define MAX_COPIES (4 * MM_MAX_DEPTH)
 #define THREAD_BYTES (256 << 10) /* output that is worth waking one more thread for */
 #define LARGE_BYTES (8 << 20)    /* a larger output does not stay in the cache */
-
-typedef struct {
-    uint32_t start, size, previous, base;
-} record;
 
 typedef struct {
     uint32_t number;
@@ -40,48 +36,6 @@ typedef struct {
     size_t n_copies;
     bool large;
 } decoder;
-
-static inline bool read_entry(mm_log *log, mm_file *table, uint32_t number, mm_entry *entry) {
-    const uint8_t *bytes = mm_file_read(table, (uint64_t)number * MM_ENTRY_BYTES, MM_ENTRY_BYTES);
-    if (bytes) *entry = mm_entry_at(bytes);
-    return bytes || mm_fail(log, table, (uint64_t)number * MM_ENTRY_BYTES);
-}
-
-static inline bool find_record(mm_log *log, mm_file *table, uint32_t number, record *found) {
-    mm_entry pair[2];
-    const uint64_t at = (uint64_t)number * MM_ENTRY_BYTES;
-    const uint8_t *both = number ? mm_file_read(table, at - MM_ENTRY_BYTES, 2 * MM_ENTRY_BYTES) : NULL;
-    if (both) {
-        pair[0] = mm_entry_at(both), pair[1] = mm_entry_at(both + MM_ENTRY_BYTES);
-    } else { /* the first of the file, or of its pending part */
-        pair[0].end = 0;
-        if ((number && !read_entry(log, table, number - 1, pair)) || !read_entry(log, table, number, pair + 1))
-            return false;
-    }
-    *found = (record){pair[0].end, pair[1].end - pair[0].end, pair[1].previous, pair[1].base};
-    return (pair[1].end >= pair[0].end && (found->base >= MM_ZSTD_FRAME || found->base < number)) ||
-           mm_fail(log, table, at);
-}
-
-/* The frames of an observation, oldest first. False if it reads as zeros, or on a fault. */
-static bool find_frames(mm_log *log, mm_segment *segment, size_t screen, int64_t ref, uint32_t *numbers) {
-    mm_file *files = mm_screen_files(log, segment, screen);
-    uint32_t window, depth = segment->layouts[screen].depth;
-    uint64_t at = (uint64_t)(ref / 2 - segment->first) * sizeof window;
-    if (!mm_copy(log, files + MM_WINDOW_FILE, at, &window, sizeof window)) return false;
-    uint32_t number = window >> 8, shift = window & 255;
-    if (shift == MM_UNKNOWN_SHIFT && ref % 2) return false;
-    if (shift == MM_UNKNOWN_SHIFT || ref % 2) shift = 0;
-    for (uint32_t k = depth + shift; k--;) {
-        mm_entry entry;
-        if (k < depth) numbers[k] = number;
-        if (!k) break;
-        if (!read_entry(log, files + MM_TABLE_FILE, number, &entry)) return false;
-        if (entry.previous >= number) return mm_fail(log, files + MM_TABLE_FILE, (uint64_t)number * MM_ENTRY_BYTES);
-        number = entry.previous;
-    }
-    return true;
-}
 
 bool mm_slides(mm_log *log, size_t screen, int64_t id) {
     const mm_segment *segment = mm_locate(log, id);
@@ -118,7 +72,7 @@ static const uint8_t *cached(const decoder *d, uint32_t number, bool as_base) {
     return number == d->key && as_base ? d->key_frame : NULL;
 }
 
-static bool apply(decoder *d, const record *r, uint8_t *frame) {
+static bool apply(decoder *d, const mm_record *r, uint8_t *frame) {
     mm_file *heap = d->files + MM_HEAP_FILE;
     uint8_t *spare = slot_at(d, d->n_slots);
     const uint8_t *bytes = r->size <= d->size ? mm_file_read(heap, r->start, r->size) : NULL;
@@ -135,14 +89,14 @@ static bool apply(decoder *d, const record *r, uint8_t *frame) {
 
 /* `busy` lists frames that must stay where they are. Returns NULL on a fault. */
 static const uint8_t *decode(decoder *d, uint32_t wanted, const uint32_t *busy, size_t n_busy) {
-    record chain[MM_MAX_CHAIN];
+    mm_record chain[MM_MAX_CHAIN];
     size_t length = 0;
     const uint8_t *origin = cached(d, wanted, false);
     if (origin) return origin;
     for (uint32_t number = wanted; !(origin = cached(d, number, true)); number = chain[length++].base) {
-        record *r = chain + length;
+        mm_record *r = chain + length;
         if (length == MM_MAX_CHAIN) return mm_fail(d->log, d->files + MM_TABLE_FILE, 0), NULL;
-        if (!find_record(d->log, d->files + MM_TABLE_FILE, number, r)) return NULL;
+        if (!mm_find_record(d->log, d->files + MM_TABLE_FILE, number, r)) return NULL;
         if (r->base < MM_ZSTD_FRAME) continue;
         uint8_t *key = d->key_frame;
         if (r->base == MM_RAW_FRAME) {
@@ -189,7 +143,7 @@ static bool make_copies(decoder *d) {
 static bool read_observation(decoder *d, int64_t ref, uint8_t *out) {
     uint32_t numbers[MM_MAX_DEPTH];
     mm_segment *segment = ref < 0 ? NULL : mm_locate(d->log, ref / 2);
-    if (!segment || !find_frames(d->log, segment, d->screen, ref, numbers)) {
+    if (!segment || !mm_find_frames(d->log, segment, d->screen, ref, numbers)) {
         memset(out, 0, d->log->screen_sizes[d->screen]);
         return !__atomic_load_n(&d->log->fault, __ATOMIC_RELAXED);
     }
@@ -211,43 +165,6 @@ static bool read_observation(decoder *d, int64_t ref, uint8_t *out) {
     return true;
 }
 
-enum { WANT_WINDOW, WANT_TABLE, WANT_HEAP };
-#define TABLE_SPAN 24 /* entries before a frame that its stack and its patches usually reach */
-
-/* Asks for one stage of what a ref needs. Reads only what the stages before have asked for. */
-static void want(mm_log *log, size_t screen, int64_t ref, int stage) {
-    if (ref < 0) return;
-    mm_segment *segment = mm_locate(log, ref / 2);
-    mm_file *files = mm_screen_files(log, segment, screen);
-    uint64_t at = (uint64_t)(ref / 2 - segment->first) * sizeof(uint32_t);
-    uint32_t window;
-    if (stage == WANT_WINDOW) {
-        mm_want(log, files + MM_WINDOW_FILE, at, sizeof window);
-        return;
-    }
-    if (!mm_copy(log, files + MM_WINDOW_FILE, at, &window, sizeof window)) return;
-    uint64_t number = window >> 8, low = number > TABLE_SPAN ? number - TABLE_SPAN : 0;
-    if (stage == WANT_TABLE) {
-        mm_want(log, files + MM_TABLE_FILE, low * MM_ENTRY_BYTES, (number + 1 - low) * MM_ENTRY_BYTES);
-        return;
-    }
-    /* Back through both stacks, then through the patches under the oldest frame. Records that lie
-     * next to each other are asked for together. */
-    uint32_t frames = segment->layouts[screen].depth + ((window & 255) == MM_UNKNOWN_SHIFT ? 0 : window & 255);
-    uint64_t from = 0, to = 0;
-    for (uint32_t k = 1; number < MM_MAX_FRAMES && k < MM_MAX_CHAIN; k++) {
-        record r;
-        if (!find_record(log, files + MM_TABLE_FILE, (uint32_t)number, &r)) return;
-        if ((uint64_t)r.start + r.size != from) {
-            mm_want(log, files + MM_HEAP_FILE, from, to - from);
-            to = (uint64_t)r.start + r.size;
-        }
-        from = r.start;
-        number = k < frames ? r.previous : r.base;
-    }
-    mm_want(log, files + MM_HEAP_FILE, from, to - from);
-}
-
 typedef struct {
     mm_log *log;
     size_t screen, width;
@@ -257,15 +174,6 @@ typedef struct {
     size_t stop_row, threads;
     bool large;
 } job;
-
-static void want_rows(const job *j, size_t from, size_t to, int stage) {
-    const int64_t *obs = j->refs[0], *next = j->refs[1];
-    for (size_t i = from * j->width; i < to * j->width; i++) {
-        if (!j->log->cold && stage == WANT_HEAP && i % j->width % 8) continue; /* neighbours share records */
-        if (obs) want(j->log, j->screen, obs[i], stage);
-        if (next && (!obs || next[i] != obs[i] + 1)) want(j->log, j->screen, next[i], stage);
-    }
-}
 
 static bool read_row(decoder *d, const job *j, size_t row) {
     const size_t end = (row + 1) * j->width, size = j->log->screen_sizes[j->screen];
@@ -297,7 +205,7 @@ static void work(void *argument) {
     decoder d = {.log = j->log, .screen = j->screen, .large = j->large};
     bool sound = true;
     for (size_t from, to; sound && claim(j, &from, &to);) {
-        for (int stage = WANT_WINDOW; warm && stage <= WANT_HEAP; stage++) want_rows(j, from, to, stage);
+        if (warm) mm_want_frames(j->log, j->screen, j->refs, from * j->width, to * j->width);
         for (size_t row = from; sound && row < to; row++) sound = read_row(&d, j, row);
     }
     if (j->large) mm_fence();
@@ -314,8 +222,7 @@ void mm_gather(mm_log *log, size_t screen, const int64_t *const refs[2], uint8_t
     for (size_t from = 0; from < n && !log->fault && !log->out_of_memory; from += rows) {
         j.next_row = from;
         j.stop_row = from + rows < n ? from + rows : n;
-        for (int stage = WANT_WINDOW; log->cold && stage <= WANT_HEAP; stage++)
-            want_rows(&j, from, j.stop_row, stage);
+        if (log->cold) mm_want_frames(log, screen, refs, from * width, j.stop_row * width);
         mm_share(work, &j, (int)threads);
     }
 }

@@ -10,7 +10,7 @@ uint8_t mm_flags(mm_log *log, int64_t id) {
     return flags;
 }
 
-uint32_t mm_step(mm_log *log, int64_t id) {
+static uint32_t step_of(mm_log *log, int64_t id) {
     mm_segment *segment = mm_locate(log, id);
     uint32_t step;
     mm_copy(log, segment->files + MM_STEP_FILE, (uint64_t)(id - segment->first) * sizeof step, &step, sizeof step);
@@ -38,10 +38,11 @@ void mm_want_rows(mm_log *log, const int64_t *ids, size_t n) {
     }
 }
 
-void mm_want_steps(mm_log *log, const int64_t *ids, size_t n) {
-    for (size_t i = 0; i < n; i++) {
-        mm_segment *segment = ids[i] < 0 ? NULL : mm_locate(log, ids[i]);
-        if (segment) mm_want(log, segment->files + MM_STEP_FILE, 4 * (uint64_t)(ids[i] - segment->first), 4);
+void mm_want_drawable(mm_log *log, const int64_t *ids, size_t n, const mm_rule *rule) {
+    mm_want_rows(log, ids, n);
+    for (size_t i = 0; rule->stride > 1 && i < n; i++) {
+        mm_segment *segment = mm_locate(log, ids[i]);
+        mm_want(log, segment->files + MM_STEP_FILE, 4 * (uint64_t)(ids[i] - segment->first), 4);
     }
 }
 
@@ -125,6 +126,34 @@ int64_t mm_history(mm_log *log, int64_t ref, int64_t length, int64_t *refs) {
     return real;
 }
 
+/* The rows of `ids` in one file, if they lie side by side there. */
+static const void *stretch(mm_log *log, const int64_t *ids, size_t n, size_t file, size_t width) {
+    if (!n || (uint64_t)(ids[n - 1] - ids[0]) != n - 1) return NULL;
+    mm_segment *segment = mm_locate(log, ids[0]);
+    const uint64_t at = (uint64_t)(ids[0] - segment->first) * width;
+    if (log->cold) mm_file_advise(segment->files + file, at, n * width);
+    return mm_file_read(segment->files + file, at, n * width);
+}
+
+size_t mm_pieces(mm_log *log, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts, int64_t *lasts) {
+    const uint8_t *flags = stretch(log, ids, n, MM_FLAGS_FILE, 1);
+    const mm_link *links = stretch(log, ids, n, MM_LINK_FILE, sizeof *links);
+    size_t newest[MM_STREAMS] = {0}, count = 0; /* by stream: its piece, plus one */
+    if (log->cold && !flags) mm_want_rows(log, ids, n);
+    for (size_t i = 0; i < n; i++) {
+        const uint8_t own = flags ? flags[i] : mm_flags(log, ids[i]);
+        const bool at_hand = links && links[i].stream < MM_STREAMS;
+        const uint16_t stream = own & MM_LONE ? 0 : at_hand ? links[i].stream : mm_link_of(log, ids[i]).stream;
+        if (!(own & MM_CONTINUES) || !newest[stream]) {
+            firsts[count] = ids[i];
+            newest[stream] = ++count;
+        }
+        labels[i] = (int64_t)newest[stream] - 1;
+        lasts[labels[i]] = ids[i];
+    }
+    return count;
+}
+
 static bool is_long_enough(mm_log *log, int64_t id, const mm_rule *rule, mm_short *memo) {
     if (memo) memo += mm_link_of(log, id).stream;
     if (memo && memo->from <= id && id < memo->to) return false;
@@ -146,7 +175,7 @@ bool mm_drawable(mm_log *log, int64_t id, const mm_rule *rule, mm_short *memo) {
     uint8_t flags = mm_flags(log, id);
     if (!rule->sequence && !has_target(flags)) return false;
     if (rule->episode_start && !(flags & MM_FIRST)) return false;
-    if (rule->stride > 1 && mm_step(log, id) % rule->stride) return false;
+    if (rule->stride > 1 && step_of(log, id) % rule->stride) return false;
     if (rule->history > 1 && mm_history(log, 2 * id, rule->history, NULL) < 0) return false;
     if (rule->ahead > 1 && !is_long_enough(log, id, rule, memo)) return false;
     return rule->history <= 1 || !rule->cross_runs || !meets_a_cut(log, id, rule->span);

@@ -120,12 +120,14 @@ static inline void mm_index_segments(mm_log *log) {
     }
 }
 
-static inline mm_segment *mm_locate(const mm_log *log, int64_t id) {
+static inline size_t mm_segment_index(const mm_log *log, int64_t id) {
     const uint64_t slice = (uint64_t)(id - log->firsts[0]) >> log->slice_bits;
     size_t index = log->slices[slice < MM_SLICES ? slice : MM_SLICES - 1];
     while (log->firsts[index + 1] <= id) index++;
-    return log->segments[index];
+    return index;
 }
+
+static inline mm_segment *mm_locate(const mm_log *log, int64_t id) { return log->segments[mm_segment_index(log, id)]; }
 
 static inline bool mm_fail(mm_log *log, const mm_file *file, uint64_t at) {
     const mm_file *none = NULL;
@@ -177,11 +179,10 @@ typedef struct {
 } mm_short;
 
 uint8_t mm_flags(mm_log *, int64_t id);
-uint32_t mm_step(mm_log *, int64_t id); /* the rows before it in its run */
 mm_link mm_link_of(mm_log *, int64_t id);
 /* Asks for the flags of rows, and for their links where streams interleave. */
 void mm_want_rows(mm_log *, const int64_t *ids, size_t n);
-void mm_want_steps(mm_log *, const int64_t *ids, size_t n);
+void mm_want_drawable(mm_log *, const int64_t *ids, size_t n, const mm_rule *);
 int64_t mm_before(mm_log *, int64_t id);
 int64_t mm_after(mm_log *, int64_t id, bool cross_runs);
 /* Walks a window of at most `length` rows, and returns how many it has: none from -1. `ids` may be NULL. */
@@ -190,10 +191,12 @@ int64_t mm_walk(mm_log *, int64_t id, int64_t length, bool sequence, bool cross_
 /* Writes the `length` refs that end at `ref`, oldest first, with -1 before the episode's start.
  * Returns how many are real, or -1 if some are lost. `refs` may be NULL. */
 int64_t mm_history(mm_log *, int64_t ref, int64_t length, int64_t *refs);
+/* Divides ascending ids that skip no step by run. Writes each id's piece, and each piece's two ends. */
+size_t mm_pieces(mm_log *, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts, int64_t *lasts);
 /* The one test of whether an id can be drawn. `memo` is NULL, or one zeroed mm_short per stream. */
 bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo);
 
-/* take.c and gather.c. Each pass first asks for all that it needs, so that the waits overlap. */
+/* take.c, gather.c and excerpt.c. Each pass first asks for all that it needs, so that the waits overlap. */
 
 #define MM_MAX_TAKINGS 512
 
@@ -211,5 +214,8 @@ bool mm_slides(mm_log *, size_t screen, int64_t id);
  * Row i of both lists is in time order along one stream, so that shared frames are decoded once. */
 void mm_gather(mm_log *, size_t screen, const int64_t *const refs[2], uint8_t *const outs[2], size_t n,
                size_t width);
+/* Writes a screen's three files for 2 * n rows, whose next_obs are those of the two lists in turn.
+ * Returns their layout; or NULL if they have none or several, or would be larger than when decoded. */
+const mm_layout *mm_excerpt(mm_log *, size_t screen, const int64_t *const refs[2], size_t n, mm_buffer *files);
 
 #endif

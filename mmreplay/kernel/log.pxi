@@ -188,29 +188,59 @@ cdef class Log:
         self.finish()
         return arrays
 
-    def gather(self, size_t screen, cnp.ndarray obs_refs, cnp.ndarray next_refs):
-        cdef const int64_t *refs[2]
-        cdef uint8_t *outs[2]
-        cdef cnp.ndarray wanted, array, like = next_refs if obs_refs is None else obs_refs
-        cdef list arrays = [None, None]
-        cdef size_t side, n = like.shape[0], size = cnp.PyArray_SIZE(like)
+    cdef cnp.ndarray two_lists(self, size_t screen, cnp.ndarray obs_refs, cnp.ndarray next_refs, const int64_t **refs):
+        """Points `refs` at them, and returns one that is given."""
         if screen >= self.c.n_screens:
             raise IndexError(screen)
+        if obs_refs is None and next_refs is None or (
+            obs_refs is not None and next_refs is not None and not cnp.PyArray_SAMESHAPE(obs_refs, next_refs)
+        ):
+            raise ValueError("expected one list of refs, or two of one shape")
+        refs[0] = NULL if obs_refs is None else self.held(obs_refs, True, 1)
+        refs[1] = NULL if next_refs is None else self.held(next_refs, True, 1)
+        return next_refs if obs_refs is None else obs_refs
+
+    def gather(self, size_t screen, cnp.ndarray obs_refs, cnp.ndarray next_refs, tuple given=None):
+        cdef const int64_t *refs[2]
+        cdef uint8_t *outs[2]
+        cdef cnp.ndarray array, like = self.two_lists(screen, obs_refs, next_refs, refs)
+        cdef list arrays = [None, None]
+        cdef size_t side, n = like.shape[0], size = cnp.PyArray_SIZE(like), width = self.c.screen_sizes[screen]
         shape, dtype = <tuple> self.screens[screen]
+        if given is not None and len(given) != 2:
+            raise ValueError("expected two outputs")
         for side in range(2):
-            wanted = next_refs if side else obs_refs
-            refs[side], outs[side] = NULL, NULL
-            if wanted is not None:
-                if not cnp.PyArray_SAMESHAPE(wanted, like):
-                    raise ValueError("the two lists of refs differ in shape")
-                refs[side] = self.held(wanted, True, 1)
-                arrays[side] = array = new_values(wanted, shape, dtype, self.c.screen_sizes[screen])
+            outs[side] = NULL
+            if (next_refs if side else obs_refs) is not None:
+                arrays[side] = array = new_values(like, shape, dtype, width) if given is None else given[side]
+                if array is None or not cnp.PyArray_ISCARRAY(array) or <size_t> cnp.PyArray_NBYTES(array) != size * width:
+                    raise ValueError("an output does not fit its refs")
                 outs[side] = <uint8_t *> array.data
         if size:
             with nogil:
                 mm_gather(&self.c, screen, refs, outs, n, size // n)
         self.finish()
         return arrays
+
+    def excerpt(self, size_t screen, cnp.ndarray obs_refs, cnp.ndarray next_refs):
+        cdef const int64_t *refs[2]
+        cdef size_t index, n = cnp.PyArray_SIZE(self.two_lists(screen, obs_refs, next_refs, refs))
+        cdef mm_buffer[MM_SCREEN_FILES] files
+        cdef const mm_layout *layout
+        cdef tuple framing
+        memset(files, 0, sizeof(files))
+        try:
+            with nogil:
+                layout = mm_excerpt(&self.c, screen, refs, n, files)
+            self.finish()
+            if not layout:
+                return None
+            framing = layout.depth, layout.outer, layout.inner, layout.pitch, layout.pixel, CODECS[layout.codec]
+            copies = [PyBytes_FromStringAndSize(<char *> files[index].bytes, files[index].size) for index in range(3)]
+            return framing, [np.frombuffer(copy, np.uint8) for copy in copies]
+        finally:
+            for index in range(<size_t> MM_SCREEN_FILES):
+                mm_buffer_free(files + index)
 
     def refs(self, cnp.ndarray ids not None, bint after):
         cdef const int64_t *values = int64s(ids)
@@ -280,36 +310,24 @@ cdef class Log:
 
     def beginnings(self, cnp.ndarray ids not None):
         cdef const int64_t *values = self.held(ids, True)
-        cdef cnp.ndarray first = new_like(ids, cnp.NPY_BOOL), steps = new_like(ids, cnp.NPY_INT64)
+        cdef cnp.ndarray first = new_like(ids, cnp.NPY_BOOL), continues = new_like(ids, cnp.NPY_BOOL)
         cdef size_t i, n = cnp.PyArray_SIZE(ids)
+        cdef uint8_t flags
         with nogil:
             mm_want_rows(&self.c, values, n)
-            mm_want_steps(&self.c, values, n)
             for i in range(n):
-                first.data[i] = values[i] >= 0 and mm_flags(&self.c, values[i]) & MM_FIRST != 0
-                (<int64_t *> steps.data)[i] = mm_step(&self.c, values[i]) if values[i] >= 0 else 0
+                flags = mm_flags(&self.c, values[i]) if values[i] >= 0 else 0
+                first.data[i], continues.data[i] = flags & MM_FIRST != 0, flags & MM_CONTINUES != 0
         self.finish()
-        return first, steps
+        return first, continues
 
     def pieces(self, cnp.ndarray ids not None):
         cdef const int64_t *values = self.held(ids, False)
         cdef cnp.ndarray labels = new_like(ids, cnp.NPY_INT64), firsts = new_like(ids, cnp.NPY_INT64)
         cdef cnp.ndarray lasts = new_like(ids, cnp.NPY_INT64)
-        cdef int64_t[MM_STREAMS] newest  # by stream: its piece, plus one
-        cdef size_t i, count = 0, n = cnp.PyArray_SIZE(ids)
-        cdef mm_link link
-        memset(newest, 0, sizeof(newest))
+        cdef size_t count, n = cnp.PyArray_SIZE(ids)
         with nogil:
-            if self.c.cold:
-                mm_want_rows(&self.c, values, n)
-            for i in range(n):
-                link = mm_link_of(&self.c, values[i])
-                if not mm_flags(&self.c, values[i]) & MM_CONTINUES or not newest[link.stream]:
-                    (<int64_t *> firsts.data)[count] = values[i]
-                    count += 1
-                    newest[link.stream] = count
-                (<int64_t *> labels.data)[i] = newest[link.stream] - 1
-                (<int64_t *> lasts.data)[newest[link.stream] - 1] = values[i]
+            count = mm_pieces(&self.c, values, n, <int64_t *> labels.data, <int64_t *> firsts.data, <int64_t *> lasts.data)
         self.finish()
         return labels, firsts[:count].copy(), lasts[:count].copy()
 
@@ -410,7 +428,7 @@ cdef class Log:
         cdef size_t i, n = cnp.PyArray_SIZE(ids)
         cdef mm_short *memo = <mm_short *> allocate(MM_STREAMS, sizeof(mm_short)) if rule.c.ahead > 4 else NULL
         with nogil:
-            mm_want_rows(&self.c, values, n)
+            mm_want_drawable(&self.c, values, n, &rule.c)
             for i in range(n):
                 verdicts.data[i] = mm_drawable(&self.c, values[i], &rule.c, memo)
         free(memo)
@@ -429,7 +447,7 @@ cdef class Log:
             while held and found < count and patience > 0 and not self.c.fault:
                 for i in range(found, count):
                     values[i] = self.c.start + mm_scale(bits.next_uint64(bits.state), held)
-                mm_want_rows(&self.c, values + found, count - found)
+                mm_want_drawable(&self.c, values + found, count - found, &rule.c)
                 asked = found
                 for i in range(asked, count):
                     if mm_drawable(&self.c, values[i], &rule.c, NULL):

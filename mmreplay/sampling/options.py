@@ -1,5 +1,6 @@
 """The options of a reading call, checked."""
 
+import copy
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, Literal, TypedDict
@@ -23,7 +24,16 @@ class ViewOptions(TypedDict, total=False):
 
 
 class View:
-    __slots__ = ("fields", "gamma", "history", "n_step", "repeat", "reward_transform", "rule")
+    __slots__ = (
+        "coded",
+        "fields",
+        "gamma",
+        "history",
+        "n_step",
+        "repeat",
+        "reward_transform",
+        "rule",
+    )
 
     def __init__(
         self,
@@ -47,6 +57,12 @@ class View:
         self.fields = field_names(fields)
         self.reward_transform: Callable[[Array], Any] | None = reward_transform
         self.rule = kernel.Rule(self.history or 1)
+        self.coded = False  # screens may come as `Coded`
+
+    def as_coded(self) -> "View":
+        view = copy.copy(self)
+        view.coded = True
+        return view
 
     def transition_rule(self, full_windows: Any) -> kernel.Rule:
         if full_windows is False or not true_or_false(full_windows, "full_windows"):

@@ -38,13 +38,30 @@ class Request:
             self._windows = length, cross_runs = checked_window(length, cross_runs)
             self.rule = self.view.sequence_rule(length, pad, cross_runs, *starts)
 
-    def read(self, store: Store, ids: Ids, relabelling: Relabelling | None) -> Batch:
+    def read(
+        self, store: Store, ids: Ids, relabelling: Relabelling | None, coded: bool = False
+    ) -> Batch:
+        view = self.view.as_coded() if coded and not relabelling else self.view
         if self._windows is None:
-            return views.transitions(store, ids, self.view, relabelling)
+            return views.transitions(store, ids, view, relabelling)
         length, cross_runs = self._windows
-        return views.sequences(
-            store, ids, self.view, relabelling, length=length, cross_runs=cross_runs
+        return views.sequences(store, ids, view, relabelling, length=length, cross_runs=cross_runs)
+
+    def draws_like(self, other: "Request") -> bool:
+        """Whether the two ask for the same rows, read in the same way. `beta` only sets weights."""
+        return self._choices() == other._choices()
+
+    def _choices(self) -> tuple[Any, ...]:
+        view = self.view
+        reading = (
+            view.n_step,
+            view.gamma,
+            view.history,
+            view.repeat,
+            view.fields,
+            view.reward_transform,
         )
+        return self.count, self.replace, self.hindsight, reading, self._given[-2:]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Request, self._given

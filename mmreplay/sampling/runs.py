@@ -67,7 +67,7 @@ def _pieces(store: Store, ids: Ids, rewards: Array) -> Runs:
     log = store.log
     labels, firsts, lasts = log.pieces(ids)
     terminated, truncated, _, streams = log.endings(lasts)
-    is_first, steps = log.beginnings(firsts)
+    is_first, continues = log.beginnings(firsts)
     log.end_batch()
     returns = np.zeros((len(firsts), *rewards.shape[1:]), np.promote_types(rewards.dtype, float))
     np.add.at(returns, labels, rewards.astype(returns.dtype))
@@ -76,7 +76,7 @@ def _pieces(store: Store, ids: Ids, rewards: Array) -> Runs:
         "first": firsts,
         "last": lasts,
         "has_start": is_first,
-        "continues": steps > 0,
+        "continues": continues,
         "ending": np.where(terminated, 1, 2 * truncated),
         "length": np.bincount(labels),
         "return": returns,

@@ -1,7 +1,7 @@
 """Reading the leaves that `fields` names, and nesting them as they were added."""
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError, EmptyError, NotHeldError
 from mmreplay.schema import Leaf, leaves
+from mmreplay.storage import excerpts
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.overlay import overlay_of
 from mmreplay.storage.store import Store
@@ -101,7 +102,12 @@ class Selection:
         ]
 
     def read(
-        self, store: Store, ids: Ids, last: Ids, histories: tuple[Ids, Ids] | None = None
+        self,
+        store: Store,
+        ids: Ids,
+        last: Ids,
+        histories: tuple[Ids, Ids] | None = None,
+        coded: bool = False,
     ) -> tuple[Any, Any, Any, Any]:
         """obs, action, next_obs and extras. next_obs is of `last`; `histories` overrides both."""
         log = store.log
@@ -116,8 +122,9 @@ class Selection:
             overlay_of(store, leaf).apply(store, ids, arrays[place])
         if self._screens:
             refs, next_refs = histories or (log.refs(ids, False), log.refs(last, True))
+            gather = partial(excerpts.gather, store) if coded else log.gather
             for screen, now, later in self._screens:
-                arrays += log.gather(screen, refs if now else None, next_refs if later else None)
+                arrays += gather(screen, refs if now else None, next_refs if later else None)
         obs, action, next_obs, extras = self._nesters
         return obs(arrays), action(arrays), next_obs(arrays), extras(arrays)
 

@@ -49,7 +49,7 @@ def transitions(
         refs, real = log.histories(log.refs(ids, False), view.history, view.repeat)
         histories = refs, log.histories(log.refs(last, True), view.history, view.repeat)[0]
         history_mask = np.arange(view.history, 0, -1) <= real[..., None]
-    obs, action, next_obs, extras = selection.read(store, ids, last, histories)
+    obs, action, next_obs, extras = selection.read(store, ids, last, histories, view.coded)
     log.end_batch()
     batch = Batch(
         obs, action, reward, next_obs, terminated, truncated, has_next_obs,
@@ -74,9 +74,9 @@ def sequences(
     """Windows of `length` steps along their streams, padded at the end."""
     ids = store.log.windows(firsts, length, True, cross_runs)[0]
     batch = transitions(store, ids, view, relabelling, ids >= 0)
-    batch.is_first, steps = store.log.beginnings(ids)
+    batch.is_first, continues = store.log.beginnings(ids)
     # No state may be carried into another run, even if that run began mid-episode.
-    batch.is_first[..., 1:] |= (batch.mask & (steps == 0))[..., 1:]
+    batch.is_first[..., 1:] |= (batch.mask & ~continues)[..., 1:]
     return batch
 
 

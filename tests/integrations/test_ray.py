@@ -135,6 +135,39 @@ def test_draws_and_weights_are_right_over_uneven_shards(sharded):
     np.testing.assert_allclose(batch.probabilities, own / (masses.sum() + 40))
 
 
+def test_prefetched_batches_are_uniform_independent_and_exact(cluster, path):
+    with ShardedReplay(path, 2, prefetch=7, seed=0) as replay:
+        play(replay, 0, range(30))
+        play(replay, 1, range(10))
+        batches = [replay.sample(20, n_step=2) for _ in range(161)]
+        statuses = replay._handle.statuses(replay._handle.patience())
+        assert sum(status.sampled for status in statuses.values()) == 161 * 20
+        ids = np.concatenate([batch.ids for batch in batches])
+        assert chisquare([(ids == i).sum() for i in replay.ids]).pvalue > 1e-3
+        assert 2.5 < np.var([batch.source.sum() for batch in batches]) < 5  # a binomial's is 3.75
+        for batch in batches[:10]:
+            assert_same(fields(batch), fields(replay.get(batch.ids, n_step=2)))
+
+        replay.sample(20, n_step=2)
+        assert replay.sample(20, fields="action").obs is None
+        replay.clear()
+        play(replay, 1, [77])
+        assert [set(replay.sample(20, n_step=2).action) for _ in range(3)] == [{10_077}] * 3
+
+
+def test_updates_that_wait_for_a_prefetch_are_seen_by_reads_and_sent_when_idle(sharded):
+    ahead = ray.cloudpickle.loads(ray.cloudpickle.dumps(sharded))
+    ahead._handle.settings = dataclasses.replace(ahead._handle.settings, prefetch=3)
+    play(sharded, 0, range(3), priority=1)
+    ids, deadline = sharded.ids, time.monotonic() + 30
+    ahead.update_priorities(ids, [2, 3, 4])
+    ahead.update_priorities(ids[:1], 5)
+    assert ahead.priorities().tolist() == [5, 3, 4]
+    ahead.update_priorities(ids, 6)
+    while sharded.priorities().tolist() != [6, 6, 6]:
+        assert time.monotonic() < deadline
+
+
 def test_handles_write_from_tasks(sharded):
     @ray.remote(num_cpus=0)
     def act(replay, stream, frames):

@@ -30,17 +30,22 @@ SIZES = [100_000, 1_000_000, 10_000_000, 50_000_000]
 
 def build(folder: Path, size: int, recordings: list[Play]) -> dict[str, float]:
     """Fills the store and goes on by a twentieth, so that the times include evictions."""
-    times = np.ones(max(size + size // 20, 400_000) // STREAMS, np.float32)
+    times, gaps = np.ones((2, max(size + size // 20, 400_000) // STREAMS), np.float32)
     with mmreplay.open(folder, capacity=size) as replay:
+        end = 0.0
         for i, step in enumerate(fill_streams(recordings, STREAMS, len(times))):
             start = time.perf_counter()
             replay.add_batch(*step)
-            times[i] = time.perf_counter() - start
+            gaps[i], end = start - end, time.perf_counter()
+            times[i] = end - start
     return {
         "disk, GB": folder_bytes(folder) / 1e9,
         "add, µs per transition": float(times.mean(dtype=float)) / STREAMS * 1e6,
         "add_batch, 99.9th percentile, ms": float(np.quantile(times, 0.999)) * 1e3,
         "add_batch, longest, ms": float(times.max()) * 1e3,
+        "calls over 100 ms": int((times > 0.1).sum()),
+        "longest pause between calls, ms": float(gaps[1:].max()) * 1e3,
+        "pauses over 100 ms": int((gaps[1:] > 0.1).sum()),
     }
 
 

@@ -20,13 +20,14 @@ from tools.bench.atari_play import Play, fill_streams, play
 from tools.bench.measure import print_machine, print_table, scratch, seconds
 
 STREAMS, CAPACITY, BATCH = 16, 16_000, 512
+BATCHES, PREFETCH = 48, 3
 FRAGMENT_STEPS = 4  # of all streams: about the 50 transitions that RLlib's Ape-X sends at once
 
 
 class Ours:
-    def __init__(self, shards: int, folder: Path) -> None:
+    def __init__(self, shards: int, folder: Path, prefetch: int = 0) -> None:
         self.replay = ShardedReplay(
-            folder, shards, capacity=CAPACITY, sampler=mmreplay.Prioritized()
+            folder, shards, capacity=CAPACITY, sampler=mmreplay.Prioritized(), prefetch=prefetch
         )
         self.close = self.replay.close
 
@@ -80,7 +81,7 @@ def shard_costs(ours: Ours, steps: list[tuple]) -> None:
     process = psutil.Process(ours.replay.stats()["shards"][0]["pid"])
     for name, call, count in (
         ("insert", partial(ours.insert, steps), len(steps) * STREAMS),
-        ("sample", partial(ours.learn, 16), 16 * BATCH),
+        ("sample", partial(ours.learn, BATCHES), BATCHES * BATCH),
     ):
         before = sum(process.cpu_times()[:2])
         call()
@@ -114,16 +115,20 @@ def main() -> None:
     connect()
     for shards in (1, 2, 4):
         rates = []
-        for kind in (Ours, RLlib):
+        for kind in (RLlib, Ours, partial(Ours, prefetch=PREFETCH)):
             with scratch() as folder:
                 contender = kind(shards, folder)
-                rates.append(rate(partial(contender.insert, steps), len(steps) * STREAMS))
-                rates.append(rate(partial(contender.learn, 16), 16 * BATCH))
+                inserts = rate(partial(contender.insert, steps), len(steps) * STREAMS)
+                rates.append((inserts, rate(partial(contender.learn, BATCHES), BATCHES * BATCH)))
                 if kind is Ours and shards == 1:
                     shard_costs(contender, steps)
                 contender.close()
-        rows.append([shards, *(v for i in (0, 1) for v in (*rates[i::2], rates[i] / rates[i + 2]))])
-    print_table(["shards", "inserts/s", "RLlib", "ratio", "samples/s", "RLlib", "ratio"], rows)
+        (theirs, own, _), (their_draws, *draws) = zip(*rates, strict=True)
+        ahead = (value for found in draws for value in (found, found / their_draws))
+        rows.append([shards, theirs, own, own / theirs, their_draws, *ahead])
+    inserting = "RLlib, inserts/s", "mmreplay", "ratio"
+    sampling = "RLlib, samples/s", "mmreplay", "ratio", f"prefetch={PREFETCH}", "ratio"
+    print_table(["shards", *inserting, *sampling], rows)
 
 
 if __name__ == "__main__":

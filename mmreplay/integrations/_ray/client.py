@@ -10,7 +10,7 @@ import numpy as np
 import ray
 
 from mmreplay import kernel, updates
-from mmreplay.errors import ClosedError, WaitError, warn
+from mmreplay.errors import ArgumentError, ClosedError, WaitError, warn
 from mmreplay.integrations._ray.cluster import result
 from mmreplay.integrations._ray.limiter import Counts, RateLimit
 from mmreplay.integrations._ray.link import DOWN, Link, Patience
@@ -18,7 +18,9 @@ from mmreplay.integrations._ray.parcels import Packer
 from mmreplay.integrations._ray.shard import Status
 from mmreplay.sampling import samplers
 from mmreplay.sampling.requests import Request
+from mmreplay.schema import build
 from mmreplay.storage.rows import Steps
+from mmreplay.values import Array, Ids
 
 PARCEL_ROWS = 256
 PARCEL_BYTES = 4 << 20
@@ -36,6 +38,7 @@ class Settings:
     sampler: samplers.Sampler
     limit: RateLimit | None
     timeout: float | None
+    prefetch: int
 
 
 class Client:
@@ -101,10 +104,25 @@ class Client:
                 own = replace(rows, chosen=rows.chosen[homes == home])
                 self._packers[home].put(own, priorities)
             self._allowed -= len(homes)
-            if self._timer is None:
-                self._timer = threading.Timer(PARCEL_SECONDS, self._send_leftovers)
-                self._timer.daemon = True
-                self._timer.start()
+            self._set_timer()
+
+    def update(self, ids: Ids, values: Any) -> None:
+        """Priorities, which a shard that is down misses; or a dict of extras."""
+        patience, count = self.patience(), len(self.links)
+        with self.lock:
+            for k, link in enumerate(self.links):
+                own = (ids >= 0) & (ids % count == k)
+                if own.any() and (isinstance(values, dict) or self.has_room(k)):
+                    link.make_room(patience)
+                    link.update(ids[own] // count, _rows(values, own), self.settings.prefetch)
+            if self.settings.prefetch:
+                self._set_timer()
+
+    def _set_timer(self) -> None:
+        if self._timer is None:
+            self._timer = threading.Timer(PARCEL_SECONDS, self._send_leftovers)
+            self._timer.daemon = True
+            self._timer.start()
 
     def _credit(self, patience: Patience) -> int:
         """Waits for the rate limit, without the lock: a sampling thread needs that."""
@@ -114,7 +132,7 @@ class Client:
             if counts.inserts():
                 return min(counts.inserts(), PARCEL_ROWS)
             patience.wait(counts.why_not_insert())
-        return PARCEL_ROWS
+        return PARCEL_ROWS * len(self.links)
 
     def _send_leftovers(self) -> None:
         with self.lock:
@@ -123,8 +141,10 @@ class Client:
                 self.send(None)
 
     def send(self, patience: Patience | None, skipped: Iterable[int] = ()) -> None:
-        """Sends the rows that wait. Without `patience`, it does not wait for room."""
+        """Sends what waits. Without `patience`, it does not wait for room."""
         with self.lock:
+            for link in self.links:
+                link.post_priorities()
             for home, (packer, link) in enumerate(zip(self._packers, self.links, strict=False)):
                 if packer.first and home not in skipped:
                     if patience:
@@ -227,3 +247,13 @@ class Client:
 
     def counts(self, limit: RateLimit, statuses: dict[int, Status]) -> Counts:
         return Counts(limit, statuses.values(), len(statuses) / len(self.links))
+
+
+def _rows(values: Any, own: Array) -> Any:
+    def select(array: Array) -> Array:
+        if array.shape[: own.ndim] != own.shape:
+            raise ArgumentError(f"values: expected {own.shape} of them, got shape {array.shape}")
+        chosen: Array = array[own]
+        return chosen
+
+    return build(values, select)

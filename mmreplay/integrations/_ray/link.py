@@ -5,13 +5,14 @@ import time
 from collections import deque
 from typing import Any
 
+import numpy as np
 import ray
 
 from mmreplay.errors import WaitError, warn
 from mmreplay.integrations._ray.cluster import result
 from mmreplay.integrations._ray.parcels import Parcel
 from mmreplay.integrations._ray.shard import Message, Receipt, Update
-from mmreplay.values import Ids
+from mmreplay.values import Array, Ids
 
 MAX_IN_FLIGHT = 8
 OVERHEAD_BYTES = 1000  # of one message
@@ -58,6 +59,7 @@ class Link:
         self._writer = os.urandom(8).hex()
         self._kept: deque[Message] = deque()
         self._in_flight: deque[tuple[int, Any]] = deque()
+        self._priorities: list[tuple[Ids, Array]] = []
         self._kept_bytes = self._sent = self._durable = 0
 
     @property
@@ -80,7 +82,21 @@ class Link:
         self._late = self._late if self._life in (0, life) else LATE_UPDATES
         self._life = life
 
-    def post_update(self, ids: Ids, values: Any) -> None:
+    def update(self, ids: Ids, values: Any, most_waiting: int) -> None:
+        """So many updates of priorities may wait, to go as one message."""
+        if isinstance(values, dict):
+            self._post_update(ids, values)
+            return
+        self._priorities.append((ids, values))
+        if len(self._priorities) > most_waiting:
+            self.post_priorities()
+
+    def post_priorities(self) -> None:
+        if waiting := self._priorities:
+            self._priorities = []
+            self._post_update(*map(np.concatenate, zip(*waiting, strict=True)))
+
+    def _post_update(self, ids: Ids, values: Any) -> None:
         self.post(Update(ids, values, -1 if self._late else self._life))
         self._late = max(self._late - 1, 0)
 

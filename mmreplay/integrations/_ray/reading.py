@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import opening, pooling, updates
+from mmreplay import opening, updates
 from mmreplay.batch import Batch, joined, mapped
 from mmreplay.errors import NotHeldError
 from mmreplay.integrations._ray.client import Client
@@ -31,43 +31,6 @@ COPY_BYTES = 16 << 20
 def to_global(ids: Ids, shards: Any, count: int) -> Ids:
     """`shards` is one number, or one for each row of `ids`."""
     return np.where(ids < 0, -1, (ids.T * count + shards).T)
-
-
-def sample(client: Client, request: Request, rng: "np.random.Generator") -> Batch:
-    patience, settings, count = client.patience(), client.settings, len(client.links)
-    unpaid = request.count
-
-    def ask(orders: list[pooling.Order]) -> list[pooling.Answer]:
-        nonlocal unpaid
-        calls = {}
-        for order in orders:
-            calls[order.store] = request, order, min(order.proposals, unpaid)
-            unpaid -= calls[order.store][2]
-        answers = client.answers("propose", calls)
-        if len(answers) < len(calls):
-            raise _ShardLost
-        return list(answers.values())
-
-    while True:
-        statuses = client.statuses(patience, request)
-        why = settings.limit and client.counts(settings.limit, statuses).why_not_sample(
-            request.count
-        )
-        gauges = [
-            (k in statuses and statuses[k].gauge) or pooling.Gauge(0, 0) for k in range(count)
-        ]
-        if len(statuses) < count and not any(gauge.mass for gauge in gauges):
-            why = "the shards that answer have nothing to draw"
-        if not why:
-            with suppress(_ShardLost):
-                batch = pooling.draw(gauges, ask, request, settings.sampler, rng)
-                batch.ids = to_global(batch.ids, batch.source, count)
-                return batch
-        patience.wait(why or "shards keep failing during the draw")
-
-
-class _ShardLost(Exception):
-    pass
 
 
 def routed(client: Client, ids: Ids, function: Callable[..., Any], *columns: Array) -> Any:
@@ -126,8 +89,8 @@ def _drawable(request: Request, replay: Replay, ids: Ids) -> Array:
 
 def _rows_to_copy(replay: Replay, ids: range) -> tuple[Batch, Array, Array]:
     log, array = replay._handle.store.log, np.array(ids)
-    is_first, steps = log.beginnings(array)
-    first = np.where(is_first, 1, np.where(steps == 0, CUT, 0))
+    is_first, continues = log.beginnings(array)
+    first = np.where(is_first, 1, np.where(continues, 0, CUT))
     is_prioritized = isinstance(replay.sampler, Prioritized)
     return replay.get(array), first, replay.priorities(array) if is_prioritized else array * np.nan
 

@@ -102,9 +102,7 @@ class Shard:
         with self.replay._handle.lock:
             self.replay.commit()
             self._durable = dict(self._applied)
-            if (
-                writer in self._applied
-            ):  # it now has nothing to send again, so it is forgotten first
+            if writer in self._applied:  # it has nothing to send again, so it is forgotten first
                 self._applied.move_to_end(writer, last=False)
             return self._receipt(writer)
 
@@ -141,6 +139,8 @@ class Shard:
                     handle.selector, steps, first, priorities, parcel.columns, writer
                 )
 
+        if not len(self.replay):
+            self._users.clear()
         before = handle.store.log.stop
         try:
             handle.write(append)
@@ -180,7 +180,7 @@ class Shard:
 
     def propose(self, request: Request, order: pooling.Order, charge: int) -> pooling.Answer:
         """`charge` is what the rate limit counts for this."""
-        answer = pooling.propose(self.replay, request, order)
+        answer = pooling.propose(self.replay, request, order, coded=True)
         with self.replay._handle.lock:
             self._notes["sampled"] = self._notes.get("sampled", 0) + charge
         return answer
