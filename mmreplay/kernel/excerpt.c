@@ -40,7 +40,8 @@ static bool collect(mm_log *log, size_t screen, int64_t ref, mm_buffer *needed, 
     mm_file *table = mm_screen_files(log, segment, screen) + MM_TABLE_FILE;
     for (size_t k = 0; k < (*layout)->depth; k++) {
         mm_record record;
-        for (uint32_t number = numbers[k]; number < MM_MAX_FRAMES; number = record.base) {
+        for (uint32_t number = numbers[k], length = 0; number < MM_MAX_FRAMES; number = record.base) {
+            if (++length > MM_MAX_CHAIN) return mm_fail(log, table, 0);
             const uint64_t place = place_of(index, number);
             if (is_recent(needed, place)) break;
             if (!mm_find_record(log, table, number, &record) || !push(log, needed, &place, sizeof place)) return false;

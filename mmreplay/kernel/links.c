@@ -54,7 +54,7 @@ int64_t mm_before(mm_log *log, int64_t id) {
 
 /* The first row of `stream` from `id` on. Over random rows, it reads one row per stream on average. */
 static int64_t search(mm_log *log, int64_t id, uint16_t stream) {
-    while (id < log->stop) {
+    while (id < log->stop && !log->fault) {
         mm_segment *segment = mm_locate(log, id);
         mm_file *file = segment->files + MM_LINK_FILE;
         if (!mm_file_size(file)) {

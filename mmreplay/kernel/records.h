@@ -37,6 +37,7 @@ static inline bool mm_find_frames(mm_log *log, mm_segment *segment, size_t scree
     uint64_t at = (uint64_t)(ref / 2 - segment->first) * sizeof window;
     if (!mm_copy(log, files + MM_WINDOW_FILE, at, &window, sizeof window)) return false;
     uint32_t number = window >> 8, shift = window & 255;
+    if (number >= MM_MAX_FRAMES) return mm_fail(log, files + MM_WINDOW_FILE, at);
     if (shift == MM_UNKNOWN_SHIFT && ref % 2) return false;
     if (shift == MM_UNKNOWN_SHIFT || ref % 2) shift = 0;
     for (uint32_t k = depth + shift; k--;) {

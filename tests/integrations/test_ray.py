@@ -136,7 +136,7 @@ def test_draws_and_weights_are_right_over_uneven_shards(sharded):
 
 
 def test_prefetched_batches_are_uniform_independent_and_exact(cluster, path):
-    with ShardedReplay(path, 2, prefetch=7, seed=0) as replay:
+    with ShardedReplay(path, 2, prefetch=7, seed=0, rate_limit=RateLimit(0, 1, 4000)) as replay:
         play(replay, 0, range(30))
         play(replay, 1, range(10))
         batches = [replay.sample(20, n_step=2) for _ in range(161)]
@@ -153,6 +153,17 @@ def test_prefetched_batches_are_uniform_independent_and_exact(cluster, path):
         replay.clear()
         play(replay, 1, [77])
         assert [set(replay.sample(20, n_step=2).action) for _ in range(3)] == [{10_077}] * 3
+
+        def sampled():
+            return sum(
+                s.sampled for s in replay._handle.statuses(replay._handle.patience()).values()
+            )
+
+        replay.clear()
+        play(replay, 0, [78])
+        for _ in range((4042 - sampled()) // 100):  # the last draw has credit for fewer than eight
+            assert len(replay.sample(100, fields=())) == 100
+        assert 3942 < sampled() <= 4042
 
 
 def test_updates_that_wait_for_a_prefetch_are_seen_by_reads_and_sent_when_idle(sharded):

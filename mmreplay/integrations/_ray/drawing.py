@@ -1,8 +1,10 @@
 """Sampling across shards. Ray's calls cost more than the rows, so one draw can serve several."""
 
 import threading
+import time
 from collections import deque
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +14,18 @@ from mmreplay.integrations._ray.client import Client
 from mmreplay.integrations._ray.reading import to_global
 from mmreplay.sampling.requests import Request
 
+STALE_SECONDS = 10.0
+
 
 class _ShardLost(Exception):
     pass
+
+
+class _Stocked(NamedTuple):
+    request: Request
+    drawn: pooling.Drawn
+    time: float
+    era: tuple[int, ...]
 
 
 class Stock:
@@ -22,36 +33,52 @@ class Stock:
 
     def __init__(self, client: Client) -> None:
         self._client, self._lock = client, threading.Lock()
-        self._ready: deque[tuple[Request, pooling.Drawn]] = deque()
+        self._ready: deque[_Stocked] = deque()
         self._last: Request | None = None
+        self._drops = 0
 
     def sample(self, request: Request, rng: "np.random.Generator", may_prefetch: bool) -> Batch:
         settings, count = self._client.settings, len(self._client.links)
-        batches = 1 + settings.prefetch * (may_prefetch and request.replace)
-        if settings.limit:
-            batches = min(batches, settings.limit._batches_at_once(request.count))
-        last, self._last = self._last, request
-        if batches > 1 and last and last.draws_like(request):  # so none is drawn in vain
-            with self._lock:  # the batches of a draw share their excerpts
-                if not self._ready or not self._ready[0][0].draws_like(request):
-                    shares = _draw(self._client, request, batches, rng).dealt(batches, rng)
-                    self._ready = deque((request, drawn) for drawn in shares)
-                batch = self._ready.popleft()[1].batch(request, settings.sampler)
-        else:
-            batch = _draw(self._client, request, 1, rng).batch(request, settings.sampler)
+        may_prefetch = may_prefetch and request.replace
+        if (batch := self._take(request) if may_prefetch else None) is None:
+            repeats = may_prefetch and self._last is not None and self._last.draws_like(request)
+            drops, more = self._drops, settings.prefetch if repeats and not self._ready else 0
+            first, *others = _draw(self._client, request, 1 + more, rng)
+            batch, era = first.batch(request, settings.sampler), (drops, *self._lives())
+            self._ready += [_Stocked(request, drawn, time.monotonic(), era) for drawn in others]
+        self._last = request
         batch.ids = to_global(batch.ids, batch.source, count)
         return batch
 
     def drop(self) -> None:
-        with self._lock:
-            self._ready.clear()
+        self._drops += 1
+
+    def _lives(self) -> list[int]:
+        """After a restart, an id may mean another transition."""
+        return [link.life for link in self._client.links]
+
+    def _take(self, request: Request) -> Batch | None:
+        with self._lock:  # the batches of a draw share their excerpts
+            ready, oldest = self._ready, time.monotonic() - STALE_SECONDS
+            while ready and (
+                ready[0].time < oldest or ready[0].era != (self._drops, *self._lives())
+            ):
+                ready.popleft()
+            if not ready or not ready[0].request.draws_like(request):
+                return None
+            try:
+                return ready.popleft().drawn.batch(request, self._client.settings.sampler)
+            except BaseException:
+                self.drop()  # an excerpt may be left half decoded
+                raise
 
 
 def _draw(
-    client: Client, request: Request, batches: int, rng: "np.random.Generator"
-) -> pooling.Drawn:
+    client: Client, request: Request, most: int, rng: "np.random.Generator"
+) -> list[pooling.Drawn]:
+    """One batch, and up to `most` in all as far as the rate limit allows."""
     patience, limit, count = client.patience(), client.settings.limit, len(client.links)
-    rows = unpaid = batches * request.count
+    unpaid = charged = 0
 
     def ask(orders: list[pooling.Order]) -> list[pooling.Answer]:
         nonlocal unpaid
@@ -66,13 +93,18 @@ def _draw(
 
     while True:
         statuses = client.statuses(patience, request)
-        why = limit and client.counts(limit, statuses).why_not_sample(rows)
+        counts = limit and client.counts(limit, statuses)
+        why = counts and counts.why_not_sample(request.count)
         gauges = [
             (k in statuses and statuses[k].gauge) or pooling.Gauge(0, 0) for k in range(count)
         ]
         if len(statuses) < count and not any(gauge.mass for gauge in gauges):
             why = "the shards that answer have nothing to draw"
         if not why:
+            batches = counts.batches(request.count, most) if counts else most
+            unpaid += max(batches - charged, 0) * request.count
+            charged = max(batches, charged)
             with suppress(_ShardLost):
-                return pooling.draw(gauges, ask, rows, request.replace, rng)
+                drawn = pooling.draw(gauges, ask, batches * request.count, request.replace, rng)
+                return drawn.dealt(batches, rng) if batches > 1 else [drawn]
         patience.wait(why or "shards keep failing during the draw")

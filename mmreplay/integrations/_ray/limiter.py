@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations._ray.shard import Status
-from mmreplay.values import MAX_ID, real_number, whole_number
+from mmreplay.values import real_number, whole_number
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,6 @@ class RateLimit:
         real_number(self.tolerance, "tolerance", 1.0)
         if self.samples_per_insert is not None:
             real_number(self.samples_per_insert, "samples_per_insert", 1e-9)
-
-    def _batches_at_once(self, count: int) -> int:
-        """So many fit the tolerance, which leaves the other side as much room again."""
-        return max(1, int(self.tolerance // max(count, 1))) if self.samples_per_insert else MAX_ID
 
 
 class Counts:
@@ -62,6 +58,12 @@ class Counts:
         if limit.samples_per_insert and self._credit - count < -limit.tolerance:
             return f"sampling waits for more inserts: {self._state()}"
         return None
+
+    def batches(self, count: int, most: int) -> int:
+        """How many batches of `count` may be drawn now, given that one may."""
+        if not self._limit.samples_per_insert or not count:
+            return most
+        return max(1, min(most, int((self._credit + self._limit.tolerance) // count)))
 
     def inserts(self) -> int:
         """How many transitions may be added now."""

@@ -55,7 +55,7 @@ class Link:
 
     def __init__(self, actor: Any, name: str) -> None:
         self.actor, self.name = actor, name
-        self._life = self._late = 0  # of the shard, as last heard
+        self.life = self._late = 0  # of the shard, as last heard
         self._writer = os.urandom(8).hex()
         self._kept: deque[Message] = deque()
         self._in_flight: deque[tuple[int, Any]] = deque()
@@ -79,8 +79,8 @@ class Link:
         patience.wait(f"{self.name} does not answer ({type(error).__name__})")
 
     def heard(self, life: int) -> None:
-        self._late = self._late if self._life in (0, life) else LATE_UPDATES
-        self._life = life
+        self._late = self._late if self.life in (0, life) else LATE_UPDATES
+        self.life = life
 
     def update(self, ids: Ids, values: Any, most_waiting: int) -> None:
         """So many updates of priorities may wait, to go as one message."""
@@ -97,7 +97,7 @@ class Link:
             self._post_update(*map(np.concatenate, zip(*waiting, strict=True)))
 
     def _post_update(self, ids: Ids, values: Any) -> None:
-        self.post(Update(ids, values, -1 if self._late else self._life))
+        self.post(Update(ids, values, -1 if self._late else self.life))
         self._late = max(self._late - 1, 0)
 
     def post(self, body: Parcel | Update) -> None:
