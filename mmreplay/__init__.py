@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from mmreplay.datasets.blocks import Summary as Summary
     from mmreplay.datasets.exporting import export_dataset as export_dataset
     from mmreplay.datasets.importing import import_dataset as import_dataset
+    from mmreplay.errors import ClosedError as ClosedError
     from mmreplay.errors import DamageError as DamageError
     from mmreplay.errors import EmptyError as EmptyError
     from mmreplay.errors import Error as Error
+    from mmreplay.errors import FormatError as FormatError
     from mmreplay.errors import LockedError as LockedError
     from mmreplay.mixing import Mix as Mix
     from mmreplay.mixing import mix as mix
@@ -32,11 +34,13 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Batch": "batch",
+    "ClosedError": "errors",
     "DamageError": "errors",
     "EmptyError": "errors",
     "Episode": "sampling.episodes",
     "Error": "errors",
     "Field": "schema",
+    "FormatError": "errors",
     "Hindsight": "sampling.hindsight",
     "LockedError": "errors",
     "Mix": "mixing",

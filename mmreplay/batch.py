@@ -1,12 +1,14 @@
 """What reading returns."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from mmreplay.schema import build
+from mmreplay.errors import ArgumentError
+from mmreplay.schema import build, leaves
 from mmreplay.values import Array, Ids
 
 
@@ -64,6 +66,15 @@ def _named(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
         yield name, tree
 
 
+def first_ids(ids: Any, is_for_mix: bool = False) -> Any:
+    """The ids that bear the priorities of a batch; anything else as it is."""
+    if not isinstance(ids, Batch):
+        return ids
+    if ids.source is not None and not is_for_mix:
+        raise ArgumentError("ids: this batch is of several stores; pass it to their mix")
+    return ids.ids if ids.mask is None else ids.ids[:, 0]
+
+
 def mapped(batch: Batch, change: Callable[[Any], Any], kind: type[Batch] = Batch) -> Batch:
     """A batch with `change(array)` for each array."""
     parts = tuple(getattr(batch, name) for name in Batch.__slots__)
@@ -84,6 +95,21 @@ def joined(parts: list[Any], join: Callable[[list[Any]], Any] | None = None) -> 
     ):
         return first
     return (join or np.concatenate)(parts)
+
+
+def differ(a: Any, b: Any) -> Array:
+    """For each row of two trees of arrays, whether any byte differs."""
+    verdicts = []
+    for x, y in zip(leaves(a), leaves(b), strict=True):
+        verdicts.append((_words(x) != _words(y.astype(x.dtype, copy=False))).any(axis=1))
+    return np.logical_or.reduce(verdicts)  # type: ignore[no-any-return]
+
+
+def _words(array: Array) -> Array:
+    """Each row as a list of the widest integers that fit, without a copy where that can be."""
+    rows = array if array[:1].flags.c_contiguous else np.ascontiguousarray(array)
+    rows = rows.reshape(len(rows), math.prod(rows.shape[1:])).view(np.uint8)
+    return rows if rows.shape[1] % 8 else rows.view(np.uint64)
 
 
 class _Outline:

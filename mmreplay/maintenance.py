@@ -12,7 +12,7 @@ from mmreplay.progress import progress
 from mmreplay.sampling import views
 from mmreplay.sampling.options import PLAIN
 from mmreplay.sampling.priorities import JOURNAL, Priorities
-from mmreplay.schema import leaves
+from mmreplay.schema import transition_bytes
 from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import STREAMS_JOURNAL
 from mmreplay.storage.rows import CUT, Steps
@@ -95,11 +95,7 @@ def _open(path: str) -> tuple[Store, list[Fault]]:
 
 
 def _append(writer: Writer, source: Store, batch: Batch, last_kept: np.ndarray) -> None:
-    values = batch.obs, batch.action, batch.reward, batch.next_obs
-    steps = Steps(
-        len(batch), *values, batch.terminated, batch.truncated, batch.extras, batch.streams
-    )
-    rows, columns = writer.lay_out(replace(steps, has_next_obs=batch.has_next_obs))
+    rows, columns = writer.lay_out(Steps.of(batch))
     rows.first[:] = source.log.beginnings(batch.ids)[0]
     before = source.log.offsets(batch.ids, np.full(len(batch), -1))
     for row, (id_, stream) in enumerate(
@@ -114,8 +110,7 @@ def _append(writer: Writer, source: Store, batch: Batch, last_kept: np.ndarray) 
 def _survey(store: Store, faults: list[Fault], keep: Callable[[Batch], None]) -> Report:
     log = store.log
     report = Report(log.stop - log.start, faults)
-    row_bytes = sum(leaf.size for leaf in leaves(store.columns.schema or ()))
-    chunk = min(max(1, CHUNK_BYTES // (2 * row_bytes + 1)), MAX_CHUNK_ROWS)
+    chunk = min(max(1, CHUNK_BYTES // transition_bytes(store.columns.schema)), MAX_CHUNK_ROWS)
     with progress(report.held, "checking", " transitions") as advance:
         for segment in store.segments:
             faults.extend(block_faults(segment))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay import kernel, pooling, state
-from mmreplay.batch import Batch, joined
+from mmreplay.batch import Batch, first_ids, joined
 from mmreplay.errors import ArgumentError, CastError, EmptyError, NotFoundError
 from mmreplay.replay import Replay, open_reader
 from mmreplay.sampling import priorities as priority_values
@@ -43,21 +43,16 @@ def mix(
         return _FolderMix(absolute_path(replays), sampler or Uniform(), seed, refresh_every)
     if sampler is not None or seed is not None:
         raise ArgumentError("sampler and seed are for a folder; open stores have their own")
-    return Mix(replays, shares)
+    return _ListMix(replays, shares)
 
 
 class Mix(Sampling):
-    """A batch's rows are grouped by store, and `Batch.source` is each one's index in `replays`.
+    """A batch's rows are grouped by store, and `Batch.source` is each one's index in `replays`."""
 
-    It has no state of its own: each store draws with its own sampler and generator, and the first
-    store's generator settles how many rows each gives.
-    """
+    replays: tuple[Replay, ...]
 
-    def __init__(self, replays: Iterable[Replay], shares: Any = None) -> None:
-        self.replays = tuple(replays) if isinstance(replays, Iterable) else ()
-        if not self.replays or not all(isinstance(replay, Replay) for replay in self.replays):
-            raise CastError(f"replays: expected a list of open stores, got {replays!r}")
-        self._shares = None if shares is None else _checked_shares(shares, len(self.replays))
+    def __init__(self, replays: tuple[Replay, ...]) -> None:
+        self.replays = replays
         self._checked: list[object] = []
         self._shared_extras: list[str] = []
         self._check_schemas()
@@ -69,13 +64,13 @@ class Mix(Sampling):
         """Moves each reader to its newest commit, and says whether any moved."""
         return any([replay.refresh() for replay in self.replays])
 
-    def update_priorities(self, ids: Any, priorities: Any, source: Any = None) -> None:
+    def update_priorities(self, ids: Any, priorities: Any, *, source: Any = None) -> None:
         """Sends each priority to its row's store. Rows of uniform stores are skipped.
 
         `ids` is a batch of this mix (a window counts by its first id), or ids with their `source`.
         """
         if isinstance(ids, Batch):
-            ids, source = ids.ids if ids.mask is None else ids.ids[:, 0], ids.source
+            ids, source = first_ids(ids, is_for_mix=True), ids.source
         if source is None:
             raise ArgumentError("source: ids do not tell their store; pass a batch of the mix")
         ids, source = as_ids(ids), as_ids(source, "source")
@@ -93,81 +88,6 @@ class Mix(Sampling):
             replay._handle.store.log.require_known(ids[rows])
         for replay, rows in routes:
             replay.update_priorities(ids[rows], values[rows])
-
-    def _draw(self, request: Request, rng: Any) -> Batch:
-        count = whole_number(request.count, "batch_size", 1)
-        rng = None if rng is None else state.as_generator(rng)
-        sizes = np.array([len(replay) for replay in self.replays])
-        self._check_schemas()
-        if not sizes.any():
-            raise EmptyError("cannot sample: every store of the mix is empty")
-        shares = sizes / sizes.sum() if self._shares is None else self._shares
-        for replay, share, size in zip(self.replays, shares, sizes, strict=True):
-            if share and not size:
-                raise EmptyError(f"cannot sample: {replay.path} is empty, and has a share")
-
-        def draw(replay: Replay, rows: int) -> Batch:
-            own = copy.copy(request)
-            own.count = rows
-            return replay._draw(own, rng)
-
-        generators = [replay._handle.rng for replay in self.replays] if rng is None else [rng]
-        before = [generator.bit_generator.state for generator in generators]
-        try:
-            parts, shares = self._parts(count, shares, generators[0], draw)
-        except Exception:
-            for generator, saved in zip(generators, before, strict=True):
-                generator.bit_generator.state = saved
-            raise
-        for part in parts:
-            if part.probabilities is None:
-                part.probabilities = 1 / sizes[part.source]
-            self._drop_unshared(part)
-            part.weights = None
-        batch: Batch = joined(parts)
-        self._weigh(batch, sizes, shares, request.beta)
-        return batch
-
-    def _parts(
-        self, count: int, shares: Array, rng: "np.random.Generator", draw: Callable[..., Batch]
-    ) -> tuple[list[Batch], Array]:
-        """By size, a store that cannot give its rows yet is left out, and the shares say so."""
-        with self.replays[0]._handle.lock:
-            counts, parts = self._counts(count, shares, rng), []
-        for index in np.flatnonzero(counts).tolist():
-            try:
-                parts.append(draw(self.replays[index], int(counts[index])))
-            except EmptyError as error:
-                others = np.where(np.arange(len(shares)) == index, 0, shares)
-                if self._shares is not None or not others.any():
-                    raise EmptyError(f"{self.replays[index].path}: {error}") from None
-                return self._parts(count, others / others.sum(), rng, draw)
-            parts[-1].source = np.full(counts[index], index)
-        return parts, shares
-
-    def _counts(self, count: int, shares: Array, rng: "np.random.Generator") -> Array:
-        if self._shares is None:
-            return rng.multinomial(count, shares)
-        # Each store gets its share rounded down or up, and exactly its share on average.
-        ends = np.minimum(np.floor(np.round(np.cumsum(shares) * count, 9) + rng.random()), count)
-        counts: Array = np.diff(ends.astype(np.int64), prepend=0)
-        return counts
-
-    def _weigh(self, batch: Batch, sizes: Array, shares: Array, beta: float) -> None:
-        """Weights undo the priorities within each store, on one scale. They leave the shares be."""
-        used = [replay for replay, share in zip(self.replays, shares, strict=True) if share]
-        samplers = [r.sampler for r in used if isinstance(r.sampler, Prioritized)]
-        if not samplers:
-            batch.probabilities = None
-            return
-        relative = batch.probabilities * sizes[batch.source]
-        least = relative.min()
-        if any(sampler.normalize == "buffer" for sampler in samplers):
-            for handle in (replay._handle for replay in used):
-                with handle.lock:
-                    least = min(least, handle.selector.least_relative_probability(handle.store))
-        batch.weights = ((least / relative) ** beta).astype(np.float32)
-        batch.probabilities *= shares[batch.source]
 
     def _drop_unshared(self, part: Batch) -> None:
         if part.extras is not None:
@@ -195,11 +115,107 @@ class Mix(Sampling):
         self._checked, self._shared_extras = list(columns), shared
 
 
+class _ListMix(Mix):
+    """Each store draws with its own sampler and generator; the first one's deals out the rows."""
+
+    def __init__(self, replays: Iterable[Replay], shares: Any) -> None:
+        given = tuple(replays) if isinstance(replays, Iterable) else ()
+        if not given or not all(isinstance(replay, Replay) for replay in given):
+            raise CastError(f"replays: expected a list of open stores, got {replays!r}")
+        self._shares = None if shares is None else _checked_shares(shares, len(given))
+        super().__init__(given)
+
+    def _draw(self, request: Request, rng: Any) -> Batch:
+        whole_number(request.count, "batch_size", 1)
+        rng = None if rng is None else state.as_generator(rng)
+        sizes = np.array([len(replay) for replay in self.replays])
+        self._check_schemas()
+        if not sizes.any():
+            raise EmptyError("cannot sample: every store of the mix is empty")
+        shares = sizes / sizes.sum() if self._shares is None else self._shares
+        for replay, share, size in zip(self.replays, shares, sizes, strict=True):
+            if share and not size:
+                raise EmptyError(f"cannot sample: {replay.path} is empty, and has a share")
+
+        def draw(replay: Replay, rows: int) -> Batch:
+            own = copy.copy(request)
+            own.count = rows
+            return replay._draw(own, rng)
+
+        generators = [replay._handle.rng for replay in self.replays] if rng is None else [rng]
+        before = [generator.bit_generator.state for generator in generators]
+        try:
+            parts, shares = self._parts(request, shares, generators[0], draw)
+        except Exception:
+            for generator, saved in zip(generators, before, strict=True):
+                generator.bit_generator.state = saved
+            raise
+        for part in parts:
+            if part.probabilities is None:
+                part.probabilities = 1 / sizes[part.source]
+            self._drop_unshared(part)
+            part.weights = None
+        batch: Batch = joined(parts)
+        self._weigh(batch, sizes, shares, request.beta)
+        return batch
+
+    def _parts(
+        self,
+        request: Request,
+        shares: Array,
+        rng: "np.random.Generator",
+        draw: Callable[..., Batch],
+    ) -> tuple[list[Batch], Array]:
+        """By size, a store that cannot give its rows yet is left out, and the shares say so."""
+        with self.replays[0]._handle.lock:
+            counts, parts = self._counts(request, shares, rng), []
+        for index in np.flatnonzero(counts).tolist():
+            try:
+                parts.append(draw(self.replays[index], int(counts[index])))
+            except EmptyError as error:
+                others = np.where(np.arange(len(shares)) == index, 0, shares)
+                if self._shares is not None or not others.any():
+                    raise EmptyError(f"{self.replays[index].path}: {error}") from None
+                return self._parts(request, others / others.sum(), rng, draw)
+            parts[-1].source = np.full(counts[index], index)
+        return parts, shares
+
+    def _counts(self, request: Request, shares: Array, rng: "np.random.Generator") -> Array:
+        count = request.count
+        if self._shares is None and not request.replace:
+            sizes = np.where(shares > 0, [len(replay) for replay in self.replays], 0)
+            if sizes.sum() < count:
+                raise EmptyError(f"cannot draw {count} distinct transitions from {sizes.sum()}")
+            return rng.multivariate_hypergeometric(sizes, count)
+        if self._shares is None:
+            return rng.multinomial(count, shares)
+        # Each store gets its share rounded down or up, and exactly its share on average.
+        ends = np.minimum(np.floor(np.round(np.cumsum(shares) * count, 9) + rng.random()), count)
+        counts: Array = np.diff(ends.astype(np.int64), prepend=0)
+        return counts
+
+    def _weigh(self, batch: Batch, sizes: Array, shares: Array, beta: float) -> None:
+        """Weights undo the priorities within each store, on one scale. They leave the shares be."""
+        used = [replay for replay, share in zip(self.replays, shares, strict=True) if share]
+        samplers = [r.sampler for r in used if isinstance(r.sampler, Prioritized)]
+        if not samplers:
+            batch.probabilities = None
+            return
+        relative = batch.probabilities * sizes[batch.source]
+        least = relative.min()
+        if any(sampler.normalize == "buffer" for sampler in samplers):
+            for handle in (replay._handle for replay in used):
+                with handle.lock:
+                    least = min(least, handle.selector.least_relative_probability(handle.store))
+        batch.weights = ((least / relative) ** beta).astype(np.float32)
+        batch.probabilities *= shares[batch.source]
+
+
 class _FolderMix(Mix):
     """Holds a reader of each store. A store keeps its place in `replays`, and so its `source`."""
 
     def __init__(self, path: str, sampler: Sampler, seed: Any, interval: float | None) -> None:
-        self.replays, self._checked, self._shared_extras = (), [], []
+        super().__init__(())
         self._path, self._rng, self._lock = path, state.new_generator(seed), kernel.Mutex()
         self._sampler = pooling.require_poolable(samplers.checked(sampler))
         self._interval = np.inf if interval is None else real_number(interval, "refresh_every", 0)

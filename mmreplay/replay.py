@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self, Unpack
 
 from mmreplay import kernel, state, updates
-from mmreplay.batch import Batch
+from mmreplay.batch import Batch, first_ids
 from mmreplay.errors import ArgumentError, CastError, EmptyError
 from mmreplay.handle import Handle
 from mmreplay.sampling import columns, episodes, samplers, views
@@ -42,8 +42,11 @@ class Replay(Adding, Sampling):
         self._handle = handle
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """The last duplicate wins; evicted ids and -1 are skipped. A reader's stay its own."""
-        handle, ids = self._handle, as_ids(ids)
+        """The last duplicate wins; evicted ids and -1 are skipped. A reader's stay its own.
+
+        A batch can stand for its ids, and one of windows for their first.
+        """
+        handle, ids = self._handle, as_ids(first_ids(ids))
         with handle.lock:
             store, selector = handle.store, handle.selector
             samplers.prioritized(selector.sampler, "update_priorities")

@@ -5,7 +5,7 @@ A *field* is obs, action, reward or extras. Each is a *tree*: dicts and tuples a
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +27,7 @@ class Field:
 
     shape: tuple[int, ...] | None = None
     dtype: "DTypeLike | None" = None
+    _: KW_ONLY
     mutable: bool = False
 
 
@@ -71,6 +72,11 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield from leaves(part)
     else:
         yield tree
+
+
+def transition_bytes(schema: Schema | None) -> int:
+    """Enough for one transition, next_obs included, and never 0."""
+    return max(1, 2 * sum(leaf.size for leaf in leaves(schema or ())))
 
 
 def build(tree: Any, make: Callable[[Any], Any]) -> Any:
@@ -137,7 +143,7 @@ def _declare(spec: Any, name: str, level: int) -> Any:
     return Field(
         None if shape is None else tuple(whole_number(n, f"shape of {name}", 0) for n in shape),
         None if spec.dtype is None else _numeric_dtype(spec.dtype, name),
-        bool(spec.mutable),
+        mutable=bool(spec.mutable),
     )
 
 
@@ -230,7 +236,7 @@ def checked(schema: Schema) -> Schema:
 def check_declared(declared: Any, tree: Any, name: str = "") -> None:
     """Raises if a declaration contradicts a stored schema."""
     if isinstance(declared, Field) and isinstance(tree, Leaf):
-        stored = Field(tree.shape, tree.dtype, tree.mutable)
+        stored = Field(tree.shape, tree.dtype, mutable=tree.mutable)
         agrees = declared.shape in (None, tree.shape) and tree.mutable >= declared.mutable
         if not agrees or (declared.dtype is not None and declared.dtype != tree.dtype):
             raise ArgumentError(f"schema: {name} is declared as {declared}, but stored as {stored}")
@@ -264,7 +270,7 @@ def declared_from_json(node: Any) -> Declared:
             return {key: read(part) for key, part in node["dict"].items()}
         if "tuple" in node:
             return tuple(read(part) for part in node["tuple"])
-        return Field(node["shape"], node["dtype"], node["mutable"])
+        return Field(node["shape"], node["dtype"], mutable=node["mutable"])
 
     return declare(read(node))
 

@@ -33,7 +33,7 @@ def signature(function):
 
 def members(name, kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("mmreplay")]
-    found = {key for base in ours for key in vars(base)}
+    found = {key for base in ours for key in [*vars(base), *inspect.get_annotations(base)]}
     found |= {f.name for f in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     for key in sorted(key for key in found if key[0] != "_" or key in SPECIAL):
         member = getattr(kind, key, None)

@@ -36,6 +36,24 @@ def test_by_size_every_transition_is_equally_likely(stores):
     assert len(counts) == 40 and chisquare(counts).pvalue > 0.001
 
 
+def test_by_size_without_replacement_every_row_can_be_had(stores):
+    mix = mmreplay.mix(stores)
+    for _ in range(20):
+        assert len(set(mix.sample(40, replace=False).obs.tolist())) == 40
+    with pytest.raises(mmreplay.EmptyError, match="41 distinct"):
+        mix.sample(41, replace=False)
+
+
+def test_a_store_takes_its_own_batch_for_ids_but_not_that_of_a_mix(stores):
+    online = stores[1]
+    online.sampler = Prioritized()
+    batch = online.sample_sequences(10, 2, replace=False, pad=True)
+    online.update_priorities(batch, batch.obs[:, 0])
+    assert online.priorities().tolist() == list(range(100, 110))
+    with pytest.raises(mmreplay.Error, match="their mix"):
+        online.update_priorities(mmreplay.mix(stores).sample(4), 1.0)
+
+
 def test_priorities_go_back_to_their_stores(stores):
     for store in stores:
         store.sampler = Prioritized()

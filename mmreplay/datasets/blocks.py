@@ -1,6 +1,5 @@
 """What passes between a store and another format."""
 
-import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -35,7 +34,9 @@ class Summary:
             self.notes.append(text)
 
     def __str__(self) -> str:
-        head = f"{self.transitions:,} transitions in {self.episodes:,} episodes, as {self.format}"
+        counts = (self.transitions, "transition"), (self.episodes, "episode")
+        head = " in ".join(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts)
+        head += f", as {self.format}"
         return "\n".join([head, *(f"- {note}" for note in self.notes)])
 
 
@@ -108,18 +109,3 @@ def ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item, Non
     """The same items, made up to `depth` in advance. Closing this closes `items` too."""
     with closing(items), Prefetch(items, depth) as coming:
         yield from coming
-
-
-def differ(a: Any, b: Any) -> Array:
-    """For each row of two trees of arrays, whether any byte differs."""
-    verdicts = []
-    for x, y in zip(leaves(a), leaves(b), strict=True):
-        verdicts.append((_words(x) != _words(y.astype(x.dtype, copy=False))).any(axis=1))
-    return np.logical_or.reduce(verdicts)  # type: ignore[no-any-return]
-
-
-def _words(array: Array) -> Array:
-    """Each row as a list of the widest integers that fit, without a copy where that can be."""
-    rows = array if array[:1].flags.c_contiguous else np.ascontiguousarray(array)
-    rows = rows.reshape(len(rows), math.prod(rows.shape[1:])).view(np.uint8)
-    return rows if rows.shape[1] % 8 else rows.view(np.uint64)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.batch import differ
 from mmreplay.datasets import flat
-from mmreplay.datasets.blocks import CUT, Block, Job, differ
+from mmreplay.datasets.blocks import CUT, Block, Job
 from mmreplay.datasets.containers import npz_arrays
 from mmreplay.datasets.lazy import rolled
 from mmreplay.schema import build

@@ -52,7 +52,7 @@ def export_dataset(
         format = next((f for suffix, f in _SUFFIXES.items() if dest.lower().endswith(suffix)), None)
         if format is None:
             raise ArgumentError(
-                f"format: the suffix of {dest} does not tell; pass one of {FORMATS}"
+                f"format: the suffix of {dest} does not tell; pass one of {', '.join(FORMATS)}"
             )
     summary = Summary(one_of(format, "format", FORMATS))
     version = whole_number(zarr_format, "zarr_format", 2, 3)

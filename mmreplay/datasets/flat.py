@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.batch import differ
 from mmreplay.datasets import members
-from mmreplay.datasets.blocks import Block, Job, differ
+from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.containers import hdf5_file, hdf5_tree, npz_arrays
 from mmreplay.datasets.roles import Roles, nested
 from mmreplay.datasets.sinks import Sink

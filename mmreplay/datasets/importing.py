@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay import kernel, opening, state
+from mmreplay.batch import differ
 from mmreplay.datasets import formats
-from mmreplay.datasets.blocks import FOLLOWS, START, Block, Job, Summary, ahead, differ
+from mmreplay.datasets.blocks import FOLLOWS, START, Block, Job, Summary, ahead
 from mmreplay.datasets.choosing import verdicts
 from mmreplay.datasets.containers import files_under
 from mmreplay.datasets.roles import ROLES

@@ -25,7 +25,7 @@ from mmreplay.datasets.sinks import Sink
 from mmreplay.datasets.source import Source
 from mmreplay.sampling import samplers
 from mmreplay.sampling.priorities import JOURNAL
-from mmreplay.schema import Leaf, build, leaves
+from mmreplay.schema import Leaf, build, leaves, transition_bytes
 from mmreplay.storage.stacks import UNSTACKED, Stack
 from mmreplay.storage.store import Store
 from mmreplay.values import Array, Ids
@@ -182,7 +182,7 @@ def _read(job: Job, attrs: Any, get: Callable[[str], Any]) -> Iterator[Block]:
     # Stacks that slide along axis 0 are views of their frames; others must be copied out.
     framed = sum(leaf.size // stacks.get(leaf.name, UNSTACKED).depth for leaf in leaves(schema))
     can_view = all(stack.depth == 1 or stack.axis == 0 for stack in stacks.values())
-    small, after_end = block_rows(2 * sum(leaf.size for leaf in leaves(schema))), True
+    small, after_end = block_rows(transition_bytes(schema)), True
     for low in range(0, count, step := block_rows(framed)):
         whole = {name: array.rows(low, min(low + step, count)) for name, array in arrays.items()}
         starts, after_end = np.append(after_end, whole["is_last"][:-1]), whole["is_last"][-1]

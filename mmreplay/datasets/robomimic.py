@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from mmreplay.datasets.blocks import Block, Job, differ
+from mmreplay.batch import differ
+from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.containers import hdf5_file, hdf5_tree, numbered, text
 from mmreplay.datasets.roles import Roles
 from mmreplay.datasets.table import Table, flags, last_only

@@ -10,7 +10,7 @@ from mmreplay.batch import Batch
 from mmreplay.datasets.blocks import Summary, block_rows
 from mmreplay.progress import Advance
 from mmreplay.replay import Replay
-from mmreplay.schema import leaves
+from mmreplay.schema import transition_bytes
 from mmreplay.storage.store import Store
 from mmreplay.values import Array, Ids
 
@@ -37,7 +37,7 @@ class Source:
         self.runs, self._advance = sorted(runs), advance
         assert self.store.columns.schema is not None
         self.schema = self.store.columns.schema
-        self._rows = block_rows(2 * sum(leaf.size for leaf in leaves(self.schema)))
+        self._rows = block_rows(transition_bytes(self.schema))
 
     def note(self, text: str) -> None:
         self.summary._note(text)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows, differ, row_bytes
+from mmreplay.batch import differ
+from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows, row_bytes
 from mmreplay.schema import build, leaves
 from mmreplay.values import NUMERIC_KINDS, Array
 

@@ -38,6 +38,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     pickle names it. A loaded buffer reads that snapshot, and restores it at its first write.
     """
 
+    resume: bool
+
     def __init__(
         self,
         buffer_size: int,

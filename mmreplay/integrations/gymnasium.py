@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.batch import differ
 from mmreplay.errors import ArgumentError, ClosedError, needs
 from mmreplay.kernel import MAX_STREAMS
 from mmreplay.replay import Replay
-from mmreplay.schema import build, leaves
+from mmreplay.schema import build
 from mmreplay.values import Array, Ids, one_of, whole_number
 
 with needs("mmreplay[gymnasium]"):
@@ -30,6 +31,8 @@ class Record(gymnasium.Wrapper):
     `info_keys` names the entries of a step's info that become extras. As a dict, it also gives the
     value to store where one is absent.
     """
+
+    replay: Replay
 
     def __init__(
         self,
@@ -86,6 +89,8 @@ class RecordVector(gymnasium.vector.VectorWrapper):
     `autoreset_mode` is needed only for an environment that does not declare its own.
     """
 
+    replay: Replay
+
     def __init__(
         self,
         envs: Any,
@@ -123,7 +128,7 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         if mask is None or self._obs is None:
             mask = np.ones(self.num_envs, bool)
         elif not self._is_ale and not hasattr(self.unwrapped, "env_fns"):
-            mask = mask | _changed(self._obs, obs)  # it may know nothing of partial resets
+            mask = mask | differ(self._obs, obs)  # it may know nothing of partial resets
         self._is_first[mask] = self._resetting[mask] = True
         rows = self._rows(info)
         self._resetting[rows[mask[rows]]] = False
@@ -276,11 +281,6 @@ def _origins(info: Any) -> Ids:
         return np.array([_origins(own) for own in info])
     origins: Ids = info["frame_number"] - info["episode_frame_number"]
     return origins
-
-
-def _changed(before: Any, after: Any) -> Array:
-    pairs = zip(leaves(before), leaves(after), strict=True)
-    return np.any([(a != b).reshape(len(a), -1).any(axis=1) for a, b in pairs], axis=0)  # type: ignore[no-any-return]
 
 
 def _copy(value: Any) -> Any:

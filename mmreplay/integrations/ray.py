@@ -12,8 +12,8 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from mmreplay import pooling, state
-from mmreplay.batch import Batch
-from mmreplay.errors import ArgumentError, CastError, needs
+from mmreplay.batch import Batch, first_ids
+from mmreplay.errors import ArgumentError, CastError, EmptyError, needs
 from mmreplay.replay import Replay
 from mmreplay.sampling import priorities as priority_values
 from mmreplay.sampling import samplers
@@ -31,6 +31,7 @@ from mmreplay.values import (
     as_ids,
     broadcast_ids,
     real_number,
+    true_or_false,
     whole_number,
 )
 from mmreplay.verbs import Adding, Sampling
@@ -134,7 +135,7 @@ class ShardedReplay(Adding, Sampling):
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """As `Replay`'s, but it does not wait for the shards; one that is down misses its part."""
         samplers.prioritized(self.sampler, "update_priorities")
-        ids = as_ids(ids)
+        ids = as_ids(first_ids(ids))
         values = priority_values.checked(priorities, ids.shape, "priorities")
         self._handle.update(ids, values.reshape(ids.shape))
 
@@ -215,16 +216,20 @@ class ShardedReplay(Adding, Sampling):
         full_windows: bool = False,
         **view: Unpack[ViewOptions],
     ) -> Iterator[Batch]:
-        request = Request(
-            whole_number(batch_size, "batch_size", 1), True, 0, None, view, full_windows, None
-        )
-        order = (self._rng if rng is None else state.as_generator(rng)) if shuffle else None
-        for _ in range(whole_number(passes, "passes", 1)):
-            for ids in reading.one_pass(
-                self._handle, self._on_all(attrgetter("ids")), request, order
-            ):
-                if len(ids) == request.count or not drop_last:
-                    yield self.get(ids, **view)
+        count, passes = whole_number(batch_size, "batch_size", 1), whole_number(passes, "passes", 1)
+        request = Request(count, True, 0, None, view, full_windows, None)
+        generator = self._rng if rng is None else state.as_generator(rng)
+        order = generator if true_or_false(shuffle, "shuffle") else None
+        least = count if true_or_false(drop_last, "drop_last") else 1
+        if not len(self):
+            raise EmptyError("cannot make a pass: the shards are empty")
+
+        def batches() -> Iterator[Batch]:
+            for _ in range(passes):
+                held = self._on_all(attrgetter("ids"))
+                yield from reading.one_pass(self._handle, held, request, order, least)
+
+        return batches()
 
     def episodes(self, *, complete: bool = False) -> list[Episode]:
         def walk(first: int, length: int) -> Ids:
@@ -232,7 +237,11 @@ class ShardedReplay(Adding, Sampling):
 
         found = []
         for k, runs in enumerate(self._on_all(lambda replay: runs_of(replay._handle.store))):
-            ends = {end: runs[end] * self.shards + k for end in ("first", "last")} if runs else {}
+            ends = (
+                {end: reading.to_global(runs[end], k, self.shards) for end in ("first", "last")}
+                if runs
+                else {}
+            )
             found += episodes(runs and runs | ends, self.get, walk)
         return sorted((e for e in found if e.complete or not complete), key=attrgetter("first_id"))
 
@@ -259,7 +268,8 @@ class ShardedReplay(Adding, Sampling):
         """The totals, and under "shards" each shard's own stats, path, node and process."""
         shards = self._on_all(_stats)
         keys = "transitions", "added", "disk_bytes", "uncompressed_bytes"
-        return {key: sum(shard[key] for shard in shards) for key in keys} | {"shards": shards}
+        totals = {key: sum(shard[key] for shard in shards) for key in keys}
+        return totals | {"capacity": self.capacity, "shards": shards}
 
     def _on_all(self, function: Callable[[Replay], Any]) -> list[Any]:
         return list(
@@ -274,7 +284,9 @@ class ShardedReplay(Adding, Sampling):
     def ids(self) -> Ids:
         """The ids held, in order. Row i of shard k has the id ``i * shards + k``."""
         held = enumerate(self._on_all(attrgetter("ids")))
-        return np.sort(np.concatenate([as_ids(own) * self.shards + k for k, own in held]))
+        return np.sort(
+            np.concatenate([reading.to_global(as_ids(own), k, self.shards) for k, own in held])
+        )
 
     @property
     def added(self) -> int:

@@ -12,7 +12,7 @@ from mmreplay import opening
 from mmreplay.batch import Batch, mapped
 from mmreplay.errors import ArgumentError, needs
 from mmreplay.replay import Replay
-from mmreplay.values import whole_number
+from mmreplay.values import absolute_path, whole_number
 
 with needs("torch"):
     import torch
@@ -104,9 +104,11 @@ class ReplayDataset(torch.utils.data.IterableDataset):
     ) -> None:
         if epoch and batches is not None:
             raise ArgumentError("batches: an epoch has as many as the store needs")
+        if taken := sorted(options.keys() & {"rng", "part"}):
+            raise ArgumentError(f"{taken[0]}: the dataset sets this for each worker; see `seed`")
         if isinstance(replay, Replay) and replay._handle.writer is not None:
             replay.commit()
-        self._path = replay.path if isinstance(replay, Replay) else os.path.abspath(replay)
+        self._path = replay.path if isinstance(replay, Replay) else absolute_path(replay, "replay")
         self._sampler = replay.sampler if isinstance(replay, Replay) else None
         self._batch_size = whole_number(batch_size, "batch_size", 1)
         self._batches = None if batches is None else whole_number(batches, "batches", 0)
@@ -125,10 +127,10 @@ class ReplayDataset(torch.utils.data.IterableDataset):
         self._shared = torch.zeros(3, dtype=torch.int64).share_memory_()  # persistent workers too
         self.set_epoch(0)
 
-    def set_epoch(self, number: int) -> None:
+    def set_epoch(self, epoch: int) -> None:
         """Numbers the next iteration, and makes an epoch cover the ids committed by now."""
         with opening.open(self._path, "r") as reader:
-            values = whole_number(number, "number", 0), reader.ids.start, reader.ids.stop
+            values = whole_number(epoch, "epoch", 0), reader.ids.start, reader.ids.stop
         self._shared[:] = torch.tensor(values)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -151,9 +153,8 @@ class ReplayDataset(torch.utils.data.IterableDataset):
         size, options = self._batch_size, self._options
         with opening.open(self._path, "r", sampler=self._sampler, threads=threads) as reader:
             if self._is_epoch:
-                yield from map(
-                    to_torch, reader.epochs(size, rng=key, ids=ids, part=part, **options)
-                )
+                options = {"ids": ids} | options
+                yield from map(to_torch, reader.epochs(size, rng=key, part=part, **options))
                 return
             draw: Any = reader.sample_sequences if "length" in options else reader.sample
             for number in itertools.islice(itertools.count(), part[0], self._batches, part[1]):

@@ -21,7 +21,8 @@ from mmreplay.kernel._core import (
     recycled,
     routines,
     start_writeback,
-    wait_for_unpins,
+    sync_later,
+    wait_for_chores,
     while_pinned,
 )
 
@@ -46,6 +47,7 @@ __all__ = [
     "recycled",
     "routines",
     "start_writeback",
-    "wait_for_unpins",
+    "sync_later",
+    "wait_for_chores",
     "while_pinned",
 ]

@@ -74,9 +74,16 @@ def while_pinned(paths, call):
             mm_unpin_later(pins)
 
 
-def wait_for_unpins():
+def sync_later(path):
+    cdef bytes encoded = os.fsencode(path)
+    cdef const char *name = encoded
     with nogil:
-        mm_wait_for_unpins()
+        mm_sync_later(name)
+
+
+def wait_for_chores():
+    with nogil:
+        mm_wait_for_chores()
 
 
 include "mutex.pxi"

@@ -172,9 +172,10 @@ cdef extern from "tree.h" nogil:
     int64_t mm_tree_member(const mm_tree *, uint32_t bucket, int64_t place)
 
 
-cdef extern from "pins.h" nogil:
+cdef extern from "chores.h" nogil:
     ctypedef struct mm_pin
 
     mm_pin *mm_pin_file(mm_pin *pins, const char *path)
     void mm_unpin_later(mm_pin *pins)
-    void mm_wait_for_unpins()
+    void mm_sync_later(const char *path)
+    void mm_wait_for_chores()

@@ -1,7 +1,7 @@
 """Hindsight relabelling: transitions as if their goal had been one that was in fact reached."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -28,6 +28,7 @@ class Hindsight:
     reward: Callable[[Array, Array], Any]
     strategy: Literal["future", "final", "episode"] = "future"
     share: float = 0.8
+    _: KW_ONLY
     achieved_key: str = "achieved_goal"
     desired_key: str = "desired_goal"
 

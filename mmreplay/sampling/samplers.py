@@ -41,6 +41,7 @@ class Prioritized:
 
 
 Sampler = Uniform | Prioritized
+Uniform.__module__ = Prioritized.__module__ = "mmreplay"  # saved pickles name no private module
 
 
 def checked(sampler: Any) -> Sampler:

@@ -16,7 +16,8 @@ from mmreplay.storage.store import Store
 from mmreplay.values import Ids
 
 GROUPS = ("obs", "action", "reward", "next_obs", "extras")
-ALWAYS_READ = ("terminated", "truncated", "has_next_obs", "discount", "steps", "ids", "streams")
+FLAGS = ("terminated", "truncated", "has_next_obs", "streams", "is_first", "ids")
+ALWAYS_READ = (*FLAGS, "discount", "steps")
 
 
 def field_names(fields: Any) -> tuple[str, ...]:
@@ -36,7 +37,7 @@ def full_name(name: str, columns: Columns) -> str:
     for candidate in (name, f"extras.{name}"):
         if any(_within(path, candidate) for path in paths):
             return candidate
-    known = [*paths[: -len(GROUPS)], *ALWAYS_READ]
+    known = [*paths[: -len(GROUPS)], *FLAGS]
     raise NotHeldError(f"there is no field {name!r}; the store has {', '.join(map(repr, known))}")
 
 

@@ -1,4 +1,4 @@
-"""Every change to the file system, in the order that makes it survive a power cut."""
+"""Writing and removing the files of a store, in the order that survives a power cut."""
 
 import errno
 import fcntl
@@ -10,7 +10,8 @@ from mmreplay import kernel
 from mmreplay.errors import DeniedError, Error, StorageError
 
 MAX_OPEN_FILES = 64
-WRITEBACK_BYTES = 256 << 10
+WRITEBACK_BYTES = 8 << 10
+EARLY_SYNC_BYTES = 8 << 20
 
 _SPACE = "Nothing committed is lost. Free some space, then repeat the call."
 _ADVICE = {
@@ -89,7 +90,7 @@ class Folder:
         self.durable = durable
         self._unsynced: dict[str, int] = {}
         self._has_new_names = inherited  # a killed writer may not have synced its last rename
-        self._has_pinned = False
+        self._has_chores, self._written = False, 0
 
     def check(self) -> None:
         if self.failure:
@@ -115,6 +116,10 @@ class Folder:
                 view, at = view[written:], at + written
         if self.durable and len(data) >= WRITEBACK_BYTES:
             kernel.start_writeback(self._unsynced[name])
+        self._written += len(data)
+        if self.durable and self._written >= EARLY_SYNC_BYTES:
+            self._has_chores, self._written = True, 0
+            kernel.sync_later(path)
 
     def link(self, source: str, name: str, is_durable: bool) -> bool:
         """False where a hard link cannot be made, so that the caller copies instead."""
@@ -174,15 +179,15 @@ class Folder:
             for name in names:
                 self.remove(name)
 
-        self._has_pinned |= bool(names)
+        self._has_chores |= bool(names)
         kernel.while_pinned((os.path.join(self.path, name) for name in names), remove)
 
     def close(self) -> None:
         while self._unsynced:
             with suppress(OSError):
                 os.close(self._unsynced.popitem()[1])
-        if self._has_pinned:
-            kernel.wait_for_unpins()
+        if self._has_chores:
+            kernel.wait_for_chores()
 
     def _sync_file(self, name: str) -> None:
         with self._syncing():

@@ -22,13 +22,11 @@ DRAFT_NAME = "index.json.tmp"
 FORMAT, VERSION = "mmreplay", 1
 CODECS = ("auto", "raw", "zstd")
 MAX_HEADER_BYTES = 64 << 20
-MAX_MENDED_BYTES = 1 << 20
 STREAMS_JOURNAL, TAIL_BYTES = "streams", 16
 SET_NAME = r"[0-9]{12,19}-[0-9a-f]{16}"
 
-_PREFIX = b'{"checksum":"%08x",'
-_PREFIX_BYTES = len(_PREFIX % 0)
-_CASTAGNOLI = 0x82F63B78
+PREFIX = b'{"checksum":"%08x",'
+PREFIX_BYTES = len(PREFIX % 0)
 _UINT32 = 2**32 - 1
 
 
@@ -95,7 +93,7 @@ class Header:
             "journals": {k: [_set_json(i) for i in infos] for k, infos in self.journals.items()},
         }
         body = json.dumps(document, separators=(",", ":")).encode()[1:] + b"\n"
-        return _PREFIX % kernel.crc32c(body) + body
+        return PREFIX % kernel.crc32c(body) + body
 
 
 def _set_json(info: SetInfo) -> dict[str, Any]:
@@ -135,30 +133,12 @@ def decode(data: bytes, folder: str) -> Header:
             f"{path} has format version {document.get('version')!r:.20}, and this release reads "
             f"version {VERSION}. Upgrade mmreplay."
         )
-    if data[:_PREFIX_BYTES] != _PREFIX % kernel.crc32c(data[_PREFIX_BYTES:]):
+    if data[:PREFIX_BYTES] != PREFIX % kernel.crc32c(data[PREFIX_BYTES:]):
         raise DamageError(f"{path} is damaged or was edited: it fails its checksum")
     try:
         return _parse(document)
     except (Error, LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise DamageError(f"{path} contradicts the format: {error!r:.200}") from None
-
-
-def mend(data: bytes) -> bytes:
-    """The header with one flipped bit put right, if that is all that its checksum points to."""
-    prefix, body = data[:_PREFIX_BYTES], bytearray(data[_PREFIX_BYTES:])
-    computed = _PREFIX % kernel.crc32c(bytes(body))
-    if (int.from_bytes(prefix) ^ int.from_bytes(computed)).bit_count() <= 1:
-        return computed + body
-    stated = re.fullmatch(rb'{"checksum":"([0-9a-f]{8})",', prefix)
-    if stated and len(body) <= MAX_MENDED_BYTES:
-        # A flip changes a CRC by a value that depends only on its distance from the end.
-        syndrome, change = int(stated[1], 16) ^ kernel.crc32c(bytes(body)), 1
-        for bit in reversed(range(8 * len(body))):
-            change = change >> 1 ^ (_CASTAGNOLI if change & 1 else 0)
-            if change == syndrome:
-                body[bit // 8] ^= 1 << bit % 8
-                return prefix + body
-    return data
 
 
 def _parse(document: dict[str, Any]) -> Header:

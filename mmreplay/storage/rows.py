@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay import kernel
+from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.schema import FIELDS, match
 from mmreplay.storage.columns import Columns
@@ -32,6 +33,12 @@ class Steps:
     first: Any = None
     mask: Any = None
     has_next_obs: Any = None
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Steps":
+        fields = batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated
+        rest = batch.truncated, batch.extras, batch.streams
+        return cls(len(batch), *fields, *rest, has_next_obs=batch.has_next_obs)
 
     def fields(self) -> dict[str, Any]:
         extras = {} if self.extras is None else self.extras

@@ -1,6 +1,7 @@
 """Opening as much of a damaged store as its checksums vouch for."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from mmreplay import kernel
@@ -8,8 +9,11 @@ from mmreplay.errors import DamageError, FormatError
 from mmreplay.storage import header as headers
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.filesets import SUMS, FileSet
-from mmreplay.storage.header import HEADER_NAME, SetInfo
+from mmreplay.storage.header import HEADER_NAME, PREFIX, PREFIX_BYTES, SetInfo
 from mmreplay.storage.store import Store
+
+MAX_MENDED_BYTES = 1 << 20
+_CASTAGNOLI = 0x82F63B78
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ def open_damaged(path: str) -> tuple[Store, list[Fault]]:
     except (DamageError, FormatError) as error:
         reason = error
     data = headers.read_bytes(path)
-    mended = headers.mend(data)
+    mended = _mended(data)
     header = headers.decode(mended, path)
     if mended != data:
         faults.append(Fault(HEADER_NAME, "one bit is flipped"))
@@ -58,6 +62,24 @@ def open_damaged(path: str) -> tuple[Store, list[Fault]]:
     if not faults and not any(block_faults(f) for f in store.file_sets() if f not in segments):
         raise reason
     return store, faults
+
+
+def _mended(data: bytes) -> bytes:
+    """The header with one flipped bit put right, if that is all that its checksum points to."""
+    prefix, body = data[:PREFIX_BYTES], bytearray(data[PREFIX_BYTES:])
+    computed = PREFIX % kernel.crc32c(bytes(body))
+    if (int.from_bytes(prefix) ^ int.from_bytes(computed)).bit_count() <= 1:
+        return computed + body
+    stated = re.fullmatch(rb'{"checksum":"([0-9a-f]{8})",', prefix)
+    if stated and len(body) <= MAX_MENDED_BYTES:
+        # A flip changes a CRC by a value that depends only on its distance from the end.
+        syndrome, change = int(stated[1], 16) ^ kernel.crc32c(bytes(body)), 1
+        for bit in reversed(range(8 * len(body))):
+            change = change >> 1 ^ (_CASTAGNOLI if change & 1 else 0)
+            if change == syndrome:
+                body[bit // 8] ^= 1 << bit % 8
+                return prefix + body
+    return data
 
 
 def _size(path: str) -> int:

@@ -118,3 +118,13 @@ def test_workers_split_an_epoch_exactly_while_the_store_grows(new, persistent):
     assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(103))
     dataset.set_epoch(1)
     assert sorted(torch.cat([batch.ids for batch in loader]).tolist()) == list(range(113))
+
+
+def test_a_dataset_takes_a_home_path_and_ids_of_its_own(new, path, monkeypatch):
+    with new() as replay:
+        add_episode(replay, range(21))
+    monkeypatch.setenv("HOME", str(path.parent))
+    dataset = ReplayDataset(f"~/{path.name}", 4, epoch=True, ids=range(5, 15))
+    assert sorted(torch.cat([batch.ids for batch in dataset]).tolist()) == list(range(5, 15))
+    with pytest.raises(mmreplay.Error, match="part"):
+        ReplayDataset(path, 4, epoch=True, part=(0, 2))

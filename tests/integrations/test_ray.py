@@ -144,7 +144,7 @@ def test_prefetched_batches_are_uniform_independent_and_exact(cluster, path):
         assert sum(status.sampled for status in statuses.values()) == 161 * 20
         ids = np.concatenate([batch.ids for batch in batches])
         assert chisquare([(ids == i).sum() for i in replay.ids]).pvalue > 1e-3
-        assert 2.5 < np.var([batch.source.sum() for batch in batches]) < 5  # a binomial's is 3.75
+        assert 2.5 < np.var([batch.streams.sum() for batch in batches]) < 5  # a binomial's is 3.75
         for batch in batches[:10]:
             assert_same(fields(batch), fields(replay.get(batch.ids, n_step=2)))
 
@@ -309,6 +309,19 @@ def test_rate_limit_snapshot_restore_and_resume(cluster, path, tmp_path):
     os.rename(path / "shard-001-of-002", tmp_path / "elsewhere")
     with pytest.raises(FileNotFoundError, match="shard-001-of-002"):
         ShardedReplay(path)
+
+
+def test_a_pass_skips_what_is_evicted_meanwhile(cluster, path):
+    with ShardedReplay(path, 1, capacity=40) as replay:
+        with pytest.raises(mmreplay.EmptyError):
+            replay.epochs(10)
+        play(replay, 0, range(40))
+        batches = replay.epochs(10, shuffle=False, fields="action")
+        assert next(batches).action.tolist() == list(range(10))
+        play(replay, 0, range(40, 55))
+        assert [b.action.tolist() for b in batches] == [
+            list(range(a, b)) for a, b in ((15, 25), (25, 35), (35, 40))
+        ]
 
 
 def test_an_idle_handle_sends_its_last_steps(sharded):

@@ -1,6 +1,8 @@
 """The Stable-Baselines3 adapter, against the library's own buffers and algorithms."""
 
 import copy
+import pickle
+import pickletools
 import shutil
 
 import gymnasium
@@ -183,6 +185,13 @@ def test_a_copy_leaves_the_store_alone_and_old_snapshots_can_be_dropped(path):
     twin.add(np.zeros((1, 4)), np.zeros((1, 4)), np.zeros(1), [0], [False], [{}])
     assert (twin.size(), len(held(model))) == (9, 16)
     assert len(list(path.with_suffix(".snapshots").iterdir())) == 2
+
+
+def test_a_pickle_names_only_public_modules(path):
+    buffer = dqn(path, sampler=mmreplay.Prioritized()).learn(8).replay_buffer
+    texts = [argument for _, argument, _ in pickletools.genops(pickle.dumps(buffer))]
+    modules = {text for text in texts if isinstance(text, str) and text.startswith("mmreplay")}
+    assert modules == {"mmreplay", "mmreplay.integrations.sb3"}
 
 
 def test_the_models_seed_fixes_the_draws():

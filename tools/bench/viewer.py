@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -37,21 +38,29 @@ def show(store: Path, screenshot: str | None) -> None:
     for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as page:
-        start = time.perf_counter()
-        command = [sys.executable, "-m", "mmreplay", "view", store, "--json", "--no-browser"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-            try:
-                page.get(json.loads(b"".join(server.stdout.readline() for _ in range(3)))["url"])
-                WebDriverWait(page, 60, 0.02).until(lambda _: page.find_element("id", "flags").text)
-                print(
-                    f"From the command to the first step shown: {time.perf_counter() - start:.2f} s"
-                )
-                if screenshot:
-                    page.find_element("id", "scrub").click()
-                    time.sleep(1)
-                    page.save_screenshot(screenshot)
-            finally:
-                server.terminate()
+        print(f"In a browser that is still starting: {visit(page, store, None):.2f} s")
+        time.sleep(3)
+        times = [visit(page, store, screenshot) for _ in range(3)]
+        print(f"In one that is running: {statistics.median(times):.2f} s")
+
+
+def visit(page: webdriver.Chrome, store: Path, screenshot: str | None) -> float:
+    """Seconds from the command to the first step shown."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "mmreplay", "view", store, "--json", "--no-browser"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            page.get(json.loads(b"".join(server.stdout.readline() for _ in range(3)))["url"])
+            WebDriverWait(page, 60, 0.02).until(lambda _: page.find_element("id", "flags").text)
+            taken = time.perf_counter() - start
+            if screenshot:
+                page.find_element("id", "scrub").click()
+                time.sleep(1)
+                page.save_screenshot(screenshot)
+            return taken
+        finally:
+            server.terminate()
+            page.get("about:blank")
 
 
 def main() -> None:

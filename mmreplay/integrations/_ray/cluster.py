@@ -53,7 +53,7 @@ def connect() -> None:
 def _look(path: str) -> dict[tuple[int, int], int]:
     """The shards in a folder of this node, by index and count, and how many rows each has had."""
     names = os.listdir(path) if os.path.exists(path) else []
-    if "index.json" in names:
+    if has_store(path):
         raise ArgumentError(f"{path} is a single store, and not a folder of shards")
     matches = (re.fullmatch("shard-([0-9]+)-of-([0-9]+)", name) for name in names)
     found = {(int(m[1]), int(m[2])): f"{path}/{m[0]}" for m in matches if m}

@@ -47,7 +47,7 @@ class Stock:
             batch, era = first.batch(request, settings.sampler), (drops, *self._lives())
             self._ready += [_Stocked(request, drawn, time.monotonic(), era) for drawn in others]
         self._last = request
-        batch.ids = to_global(batch.ids, batch.source, count)
+        batch.ids, batch.source = to_global(batch.ids, batch.source, count), None
         return batch
 
     def drop(self) -> None:

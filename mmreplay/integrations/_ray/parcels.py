@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from mmreplay import kernel
 from mmreplay.sampling import views
 from mmreplay.sampling.options import PLAIN
-from mmreplay.schema import leaves
+from mmreplay.schema import transition_bytes
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.filesets import FileSet
 from mmreplay.storage.folder import Folder
@@ -46,19 +45,14 @@ class Parcel:
         store.header.columns, store.log = self.columns, self.columns.new_log(1)
         store.log.set_segments(tuple(segments), 0, stop)
         store.log.set_tails(bytes(kernel.MAX_STREAMS * TAIL_BYTES))
-        size = 1 + UNPACKED_BYTES // (1 + 2 * sum(x.size for x in leaves(self.columns.schema)))
+        size = 1 + UNPACKED_BYTES // transition_bytes(self.columns.schema)
         for at in range(0, stop, size):
-            steps = steps_of(views.transitions(store, np.arange(at, min(at + size, stop)), PLAIN))
+            steps = Steps.of(views.transitions(store, np.arange(at, min(at + size, stop)), PLAIN))
             yield (
                 steps,
                 np.array(self.first[at : at + size]),
                 np.array(self.priorities[at : at + size]),
             )
-
-
-def steps_of(b: Any) -> Steps:
-    fields = b.obs, b.action, b.reward, b.next_obs, b.terminated, b.truncated, b.extras
-    return Steps(len(b), *fields, b.streams, has_next_obs=b.has_next_obs)
 
 
 class Packer(Writer):

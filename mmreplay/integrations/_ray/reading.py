@@ -1,6 +1,7 @@
 """Reading across shards. Row i of shard k of n has the global id i * n + k."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,14 +15,13 @@ from mmreplay.batch import Batch, joined, mapped
 from mmreplay.errors import NotHeldError
 from mmreplay.integrations._ray.client import Client
 from mmreplay.integrations._ray.link import DOWN
-from mmreplay.integrations._ray.parcels import steps_of
 from mmreplay.progress import progress
 from mmreplay.replay import Replay
 from mmreplay.sampling.epochs import blocks
 from mmreplay.sampling.requests import Request
 from mmreplay.sampling.samplers import Prioritized
-from mmreplay.schema import build, leaves
-from mmreplay.storage.rows import CUT
+from mmreplay.schema import build, transition_bytes
+from mmreplay.storage.rows import CUT, Steps
 from mmreplay.storage.staging import workspace
 from mmreplay.values import Array, Ids
 
@@ -64,20 +64,40 @@ def routed_ids(client: Client, ids: Ids, function: Callable[..., Any], *columns:
 
 
 def one_pass(
-    client: Client, held: list[range], request: Request, rng: "np.random.Generator | None"
-) -> Iterator[Ids]:
-    """The ids of `held` that can be drawn, a batch at a time."""
+    client: Client,
+    held: list[range],
+    request: Request,
+    rng: "np.random.Generator | None",
+    least: int,
+) -> Iterator[Batch]:
+    """The rows of `held` that can be drawn when their turn comes, in batches of `least` or more."""
+
+    def drawable(ids: Ids) -> Ids:
+        kept: Ids = ids[routed(client, ids, partial(_drawable, request))]
+        return kept
+
     ends = np.cumsum([len(ids) for ids in held])
     shifts, waiting = np.array([ids.stop for ids in held]) - ends, np.empty(0, np.int64)
-    for places in blocks(int(ends[-1]), rng):
-        shards = np.searchsorted(ends, places, "right")
-        ids = (places + shifts[shards]) * len(held) + shards
-        waiting = np.append(waiting, ids[routed(client, ids, partial(_drawable, request))])
-        while len(waiting) >= request.count:
-            yield waiting[: request.count]
-            waiting = waiting[request.count :]
-    if len(waiting):
-        yield waiting
+    for places in itertools.chain(blocks(int(ends[-1]), rng), [None]):
+        if places is not None:
+            shards = np.searchsorted(ends, places, "right")
+            ids = to_global(places + shifts[shards], shards, len(held))
+            waiting = np.append(waiting, drawable(ids))
+        while len(waiting) >= (least if places is None else request.count):
+            try:
+                batch = routed_ids(client, waiting[: request.count], partial(_read, request))
+            except NotHeldError:
+                before, waiting = len(waiting), drawable(waiting)  # some were evicted meanwhile
+                if len(waiting) == before:
+                    raise
+            else:
+                waiting = waiting[request.count :]
+                yield batch
+
+
+def _read(request: Request, replay: Replay, ids: Ids) -> Batch:
+    with replay._handle.lock:
+        return request.read(replay._handle.store, ids, None)
 
 
 def _drawable(request: Request, replay: Replay, ids: Ids) -> Array:
@@ -100,7 +120,7 @@ def gathered(client: Client, metadata: dict[str, Any], beside: str) -> Iterator[
     """One commit of every shard, copied into a temporary store on this machine."""
     everyone = dict.fromkeys(range(len(client.links)), ())
     header = client.each("agree", {0: (None,)})[0]
-    size = 1 + COPY_BYTES // (1 + 2 * sum(x.size for x in leaves(header.columns.schema or ())))
+    size = 1 + COPY_BYTES // transition_bytes(header.columns.schema)
     held = client.each("pin", everyone)
     try:
         with (
@@ -112,7 +132,7 @@ def gathered(client: Client, metadata: dict[str, Any], beside: str) -> Iterator[
             for k, ids in held.items():
                 for part in (ids[at : at + size] for at in range(0, len(ids), size)):
                     batch, first, given = client.each("call_pinned", {k: (_rows_to_copy, part)})[k]
-                    steps = steps_of(batch), first, given, header.columns
+                    steps = Steps.of(batch), first, given, header.columns
                     handle.write(partial(updates.append_marked, handle.selector, *steps))
                     advance(len(part))
             yield whole

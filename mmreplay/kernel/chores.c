@@ -1,11 +1,13 @@
 #define _GNU_SOURCE
 #define _DARWIN_C_SOURCE
-#include "pins.h"
+#include "chores.h"
 
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -46,20 +48,42 @@ static void *unpin(void *list) {
 static void forget_threads(void) { threads = 0; }
 static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_threads); }
 
-void mm_unpin_later(mm_pin *list) {
+/* The chore takes itself off the count of threads, even if the caller has to run it. */
+static bool start(void *(*chore)(void *), void *argument) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (!list) return;
     pthread_once(&once, watch_forks);
     sigset_t all, before;
     sigfillset(&all); /* signals belong to the interpreter's threads */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
-    const int failed = ++threads > MAX_THREADS || pthread_create(&thread, NULL, unpin, list);
+    const bool started = ++threads <= MAX_THREADS && !pthread_create(&thread, NULL, chore, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (failed) unpin(list);
-    else pthread_detach(thread);
+    if (started) pthread_detach(thread);
+    return started;
 }
 
-void mm_wait_for_unpins(void) {
+void mm_unpin_later(mm_pin *list) {
+    if (list && !start(unpin, list)) unpin(list);
+}
+
+static void *sync_and_close(void *argument) {
+    const int descriptor = (int)(intptr_t)argument;
+    fsync(descriptor);
+    close(descriptor);
+    threads--;
+    return NULL;
+}
+
+void mm_sync_later(const char *path) {
+#ifdef __linux__ /* elsewhere, one descriptor's sync may swallow an error that is due to another */
+    const int descriptor = threads < MAX_THREADS / 2 ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+#else
+    const int descriptor = ((void)path, -1);
+#endif
+    void *argument = (void *)(intptr_t)descriptor;
+    if (descriptor >= 0 && !start(sync_and_close, argument)) sync_and_close(argument);
+}
+
+void mm_wait_for_chores(void) {
     while (threads) usleep(200);
 }
