@@ -132,8 +132,11 @@ def check_resumes(path: Path) -> None:
         assert (replay.sample(8).ids == replay.sample(8, rng=expected).ids).all()
         replay.commit()
         check_view(replay)
-        size = sum(file.stat().st_size for file in path.iterdir())
-        assert size <= replay.stats()["disk_bytes"] + 20_000, "orphans were left"
+        sizes = {file.name: file.stat().st_size for file in path.iterdir()}
+        for files in replay._handle.store.file_sets():
+            for name, size in files.files():  # a killed writer's excess seals its files
+                assert sizes.pop(name) == size or files.sealed, f"{name} is open and too long"
+        assert sizes.keys() == {"index.json", "lock"}, f"orphans were left: {list(sizes)}"
 
 
 def follow(replay: mmreplay.Replay, commits: int) -> None:
