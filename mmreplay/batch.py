@@ -17,7 +17,7 @@ class Batch:
     """Transitions as plain arrays that the caller owns, with the batch on axis 0.
 
     `obs`, `action` and `next_obs` are nested as they were added. Whatever `fields` left out, or
-    does not apply, is None. The TD target is always ``reward + discount * Q(next_obs)``.
+    does not apply, is None. `target` gives the TD target.
     """
 
     obs: Any
@@ -42,6 +42,28 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def target(self, next_value: Any) -> Any:
+        """``reward + discount * next_value``, with the axes lined up. Tensors work too.
+
+        `next_value` is one number, or has the axes of `ids` and perhaps more, such as quantiles.
+        The result has its shape. A vector of rewards lines up with its last axes, or adds them.
+        """
+        if self.reward is None:
+            raise ArgumentError("target: this batch has no rewards; name them in `fields`")
+        rows = tuple(self.discount.shape)
+        if isinstance(next_value, list | tuple):
+            next_value = np.asarray(next_value)
+        shape = tuple(getattr(next_value, "shape", ()))
+        if shape and shape[: len(rows)] != rows:
+            raise ArgumentError(f"next_value: expected a shape that begins {rows}, got {shape}")
+        vector = tuple(self.reward.shape[len(rows) :])
+        vector = () if math.prod(vector) == 1 else vector
+        axes = max(len(shape) - len(rows), len(vector))
+        if shape:
+            next_value = next_value.reshape(shape + (1,) * (len(rows) + axes - len(shape)))
+        reward = self.reward.reshape(rows + (1,) * (axes - len(vector)) + vector)
+        return next_value * self.discount.reshape(rows + (1,) * axes) + reward
 
     def __repr__(self) -> str:
         parts = (

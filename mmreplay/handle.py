@@ -1,7 +1,6 @@
 """One open store: its lock among threads, its commits and its closing."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from mmreplay.errors import (
     CastError,
     ClosedError,
     DamageError,
+    Error,
     ReadOnlyError,
     StorageError,
 )
@@ -45,8 +45,9 @@ class Handle:
         writer: Writer | None,
         rng: "np.random.Generator",
         sampler: Sampler | None,
-        cleanup: Callable[[], None] | None = None,
+        release: Callable[[], None] | None = None,
     ) -> None:
+        """`release` gives up the writer's folder, and can be repeated."""
         self.path = store.path
         self.lock = kernel.Mutex()
         self.rng = rng
@@ -54,56 +55,78 @@ class Handle:
         self.notes = state.notes_from_json(store.header.state.get("notes", {}), store.path)
         self.selector = Selector(store, sampler)
         self.follows_sampler = sampler is None
-        self.writer = writer
         self.quick: Any = _DECLINING
         self._store: Store | None = store
-        self._cleanup = cleanup
-        self._is_writing = False
+        self._release = release
+        self._changing = kernel.Mutex()  # Held during a write or a refresh.
+        self.closed = False
         self._inherited = False  # the store shows a parent's uncommitted rows
         self.forks = 0
+        self.writer = writer  # Last, since from here on a handle that is collected commits.
         lifetime.register(self)
 
     @property
-    def closed(self) -> bool:
-        return self._store is None
-
-    @property
     def store(self) -> Store:
-        if self._store is None:
+        store = self._store
+        if store is None or self.closed:
             raise ClosedError(f"{self.path} has been closed")
-        return self._store
+        return store
+
+    def view(self) -> tuple[Store, Selector]:
+        """The two of one commit, even if a signal handler refreshes in between."""
+        while True:
+            store = self.store
+            selector = self.selector
+            if store is self._store:
+                return store, selector
 
     def write(self, work: Callable[[Writer], object], commit_if_due: bool = True) -> None:
         """Runs a call that changes the store, unless this thread is in the middle of another."""
         with self.lock:
-            store, writer = self.store, self.writer
-            if writer is None:
-                why = "a forked child only reads" if self._inherited else 'its mode is "r"'
-                raise ReadOnlyError(f"{store.path} is read-only here: {why}")
             self._require_idle()
-            writer.folder.check()
-            try:
-                self._is_writing, self.quick = True, _DECLINING
-                if commit_if_due and writer.commit_is_due:
-                    self._commit(writer)
-                work(writer)
-            finally:
-                self._is_writing = False
-                if not writer.folder.failure:
-                    self.quick = writer.appender
+            self._changing.run(self._write, work, commit_if_due)
+
+    def _write(self, work: Callable[[Writer], object], commit_if_due: bool) -> None:
+        store = self.store
+        writer = self.writer
+        if writer is None:
+            raise self._read_only(store)
+        writer.folder.check()
+        self.quick = _DECLINING
+        writer.appender.interrupt()
+        try:
+            if commit_if_due and writer.commit_is_due:
+                self._commit(writer)
+            work(writer)
+        finally:
+            if not writer.folder.failure:
+                self.quick = writer.appender
+
+    def _read_only(self, store: Store) -> ReadOnlyError:
+        why = "a forked child only reads" if self._inherited else 'its mode is "r"'
+        return ReadOnlyError(f"{store.path} is read-only here: {why}")
 
     def append(self, steps: Steps, priority: Any) -> None:
-        self.write(partial(updates.append, self.selector, steps, priority))
+        def append(writer: Writer) -> None:
+            updates.append(self.selector, steps, priority, writer)
+            if "classic" not in self.notes:  # Those classes have no streams.
+                writer.hint_at_streams()
+
+        self.write(append)
 
     def _require_idle(self) -> None:
-        if self._is_writing:
+        if self._changing.entries:
             raise ArgumentError(
-                f"{self.path} was written to from a signal handler, in the middle of another "
-                "write. Set a flag in the handler, or raise SystemExit: closing commits."
+                f"{self.path} was changed from a signal handler, in the middle of another change. "
+                "Set a flag in the handler, or raise SystemExit: closing commits."
             )
 
     def commit(self) -> None:
-        self.write(self._commit, commit_if_due=False)
+        def commit(writer: Writer) -> None:
+            writer.folder.lock.check()  # Even with nothing to write, the path must hold the store.
+            self._commit(writer)
+
+        self.write(commit, commit_if_due=False)
 
     def _commit(self, writer: Writer, metadata: dict[str, Any] | None = None) -> None:
         metadata = state.copy_of_metadata(self.metadata if metadata is None else metadata)
@@ -135,52 +158,72 @@ class Handle:
 
     def refresh(self) -> bool:
         with self.lock:
-            store = self.store
-            if self.writer is not None:
+            if self.writer is not None and not self.closed:
                 return False
-            lineage, start, stop = store.header.lineage, store.log.start, store.log.stop
-            if self._inherited:
-                store = Store(store.path, store.threads)
-            if not store.refresh():
-                return False
-            self._store, self._inherited = store, False
-            went_back = store.log.start < start or store.log.stop < stop
-            self.selector.priorities.follow(store, went_back or store.header.lineage != lineage)
-            if self.follows_sampler:
-                self.selector.sampler = Selector(store, None).sampler
-            self.metadata = _stored_metadata(store)
-            return True
+            self._require_idle()
+            return self._changing.run(self._refresh)
+
+    def _refresh(self) -> bool:
+        old = self.store
+        new = (Store(old.path, old.threads) if self._inherited else old).newer()
+        if new is None:
+            return False
+        selector = self.selector.following(old, new, with_sampler=self.follows_sampler)
+        metadata = _stored_metadata(new)
+        # One statement, so that an interrupt leaves the old commit whole, or the new.
+        self._store, self.selector, self.metadata, self._inherited = new, selector, metadata, False
+        return True
 
     def close(self, commit: bool = True) -> None:
+        """If Ctrl-C interrupts this, it starts again. After a second, so does the next call."""
         with self.lock:
-            store, writer = self._store, self.writer
-            if store is None:
-                return
-            self._require_idle()
+            if self.writer is not None:
+                self._require_idle()
+            is_in_use = self.lock.entries > 1
             try:
-                if (
-                    commit
-                    and writer is not None
-                    and self._cleanup is None
-                    and not writer.folder.failure
-                ):
-                    self.write(self._commit_last, commit_if_due=False)
-            except StorageError as error:
-                lost = store.log.stop - store.header.added
-                raise StorageError(
-                    error.errno,
-                    f"{self.path} was closed without its last commit, which costs {lost} "
-                    f"transitions and any other changes since the one before: "
-                    f"{error.__cause__ or error}. To be able to retry, call commit() first.",
-                ) from error
-            finally:
-                self._store, self.writer, self.quick = None, None, _DECLINING
-                self.selector.priorities.unload()
-                store.close()
-                if writer is not None:
-                    writer.close()
-                if self._cleanup is not None:
-                    self._cleanup()
+                self._close(commit, is_in_use)
+            except BaseException:
+                self._close(commit, is_in_use)
+                raise
+
+    def _close(self, commit: bool, is_in_use: bool) -> None:
+        writer = self.writer
+        if commit and writer and not self.closed:
+            try:
+                self._changing.run(self._commit_and_shut, writer)
+            except Error:
+                self._let_go(is_in_use)
+                raise
+        self._let_go(is_in_use)
+
+    def _commit_and_shut(self, writer: Writer) -> None:
+        try:
+            if writer.folder.durable and not writer.folder.failure:
+                self._write(self._commit_last, commit_if_due=False)
+        except StorageError as error:
+            lost = writer.store.log.stop - writer.store.header.added
+            raise StorageError(
+                error.errno,
+                f"{self.path} was closed without its last commit, which costs {lost} transitions "
+                f"and any other changes since the one before: {error.__cause__ or error.strerror}"
+                "\nTo be able to retry, call commit() first.",
+            ) from error
+        self.closed, self.quick = True, _DECLINING
+
+    def _let_go(self, is_in_use: bool) -> None:
+        """A read that a signal handler has interrupted keeps the maps until it returns."""
+        self.closed, self.quick = True, _DECLINING
+        store = self._store
+        writer = self.writer
+        if writer is not None:
+            writer.appender.retire()
+            writer.folder.close()
+        if store is not None and not is_in_use:
+            self.selector.priorities.unload()
+            store.close()
+        if self._release is not None:
+            self._release()
+        self._store = self.writer = self._release = None
 
     def _commit_last(self, writer: Writer) -> None:
         try:
@@ -190,18 +233,20 @@ class Handle:
             raise CastError(f"{error}. All else was committed.") from None
 
     def enter_child(self) -> None:
-        self.lock.forget_waiters()
-        self.lock.__exit__()
         self.rng = state.child_generator(self.rng, self.forks)
-        self._cleanup = None
+        self._release = None
         if self.writer is not None:
+            self.writer.appender.retire()
             self.writer.folder.close()
             self.selector.priorities.distrust()
             self.writer, self.quick, self._inherited = None, _DECLINING, True
 
-    def __del__(self) -> None:
-        if getattr(self, "writer", None) is not None:
-            self.close()
+    def exit_process(self) -> None:
+        writer = getattr(self, "writer", None)
+        if writer is not None:
+            self.close(commit=writer.folder.lock.is_held)  # An `open` that failed has let it go.
+
+    __del__ = exit_process
 
 
 def _stored_metadata(store: Store) -> dict[str, Any]:

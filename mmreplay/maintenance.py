@@ -47,8 +47,8 @@ def repair(path: str, dest: str) -> Report:
     """Makes a new store of the intact transitions. Runs are broken wherever one is lost."""
     source, faults = _open(path)
     state.generator_from_json(source.header.state.get("generator"), source.path)
-    with staged(absolute_path(dest, "dest")) as (stage, lock):
-        store = Store(stage)
+    with staged(absolute_path(dest, "dest")) as stage:
+        store = Store(stage.folder)
         store.header = replace(
             source.header,
             lineage=store.header.lineage,
@@ -59,7 +59,7 @@ def repair(path: str, dest: str) -> Report:
             journals={},
         )
         store.log = store.columns.new_log(1)
-        writer = Writer(store, Folder(stage), lock, None)
+        writer = Writer(store, Folder(stage), None)
         old, new = Priorities(source), Priorities(store)
         last_kept = np.full(kernel.MAX_STREAMS, -2)
 
@@ -75,6 +75,7 @@ def repair(path: str, dest: str) -> Report:
             writer.commit(source.header.state)
         finally:
             writer.folder.close()
+            store.close()
     return report
 
 

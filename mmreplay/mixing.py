@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel, pooling, state
+from mmreplay import kernel, lifetime, pooling, state
 from mmreplay.batch import Batch, first_ids, joined
 from mmreplay.errors import ArgumentError, CastError, EmptyError, NotFoundError
 from mmreplay.replay import Replay, open_reader
@@ -19,7 +19,7 @@ from mmreplay.sampling.requests import Request
 from mmreplay.sampling.samplers import Prioritized, Sampler, Uniform
 from mmreplay.schema import leaves
 from mmreplay.storage.claim import has_store
-from mmreplay.storage.folder import explained
+from mmreplay.storage.system import explained
 from mmreplay.values import Array, absolute_path, as_array, as_ids, real_number, whole_number
 from mmreplay.verbs import Sampling
 
@@ -146,7 +146,7 @@ class _ListMix(Mix):
         before = [generator.bit_generator.state for generator in generators]
         try:
             parts, shares = self._parts(request, shares, generators[0], draw)
-        except Exception:
+        except BaseException:
             for generator, saved in zip(generators, before, strict=True):
                 generator.bit_generator.state = saved
             raise
@@ -216,13 +216,23 @@ class _FolderMix(Mix):
 
     def __init__(self, path: str, sampler: Sampler, seed: Any, interval: float | None) -> None:
         super().__init__(())
-        self._path, self._rng, self._lock = path, state.new_generator(seed), kernel.Mutex()
+        self.lock = kernel.Mutex()
+        self.forks = 0
+        self._path = path
+        self._rng = state.new_generator(seed)
         self._sampler = pooling.require_poolable(samplers.checked(sampler))
         self._interval = np.inf if interval is None else real_number(interval, "refresh_every", 0)
         self._names: set[str] = set()
         if has_store(path) or os.path.isfile(path):
             raise ArgumentError(f"replays: expected a folder of stores, and {path} is not one")
         self.refresh()
+        lifetime.register(self)
+
+    def enter_child(self) -> None:
+        self._rng = state.child_generator(self._rng, self.forks)
+
+    def exit_process(self) -> None:
+        """Readers have nothing to commit."""
 
     def __len__(self) -> int:
         self._refresh_if_due()
@@ -230,7 +240,7 @@ class _FolderMix(Mix):
 
     def refresh(self) -> bool:
         """Finds new stores and commits, and says whether there were any."""
-        with self._lock, explained(f"list {self._path}"):
+        with self.lock, explained(f"list {self._path}"):
             self._share_highest()
             self._due, moved = time.monotonic() + self._interval, False
             for replay in self.replays:
@@ -239,8 +249,9 @@ class _FolderMix(Mix):
             names = set(os.listdir(self._path)) if os.path.exists(self._path) else set()
             for name in sorted(names - self._names):
                 if not name.startswith(".") and has_store(path := os.path.join(self._path, name)):
-                    self.replays += (open_reader(path, 4, None, self._sampler),)
-                    self._names.add(name)
+                    replays = (*self.replays, open_reader(path, 4, None, self._sampler))
+                    # One statement, or an interrupt could let a store be added twice.
+                    self.replays, self._names = replays, self._names | {name}
                     moved = True
             self._share_highest()
             return moved
@@ -265,7 +276,7 @@ class _FolderMix(Mix):
                 self._drop_unshared(batch)
             return answers
 
-        with self._lock:
+        with self.lock:
             self._refresh_if_due()
             self._check_schemas()
             gauges = [pooling.gauge(replay, request) for replay in self.replays]

@@ -1,14 +1,16 @@
 """`open`: checking the settings, and creating or resuming a store under them."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
+
 from mmreplay import kernel, state
 from mmreplay import schema as schemas
-from mmreplay.errors import ArgumentError, CastError
+from mmreplay.errors import ArgumentError, CastError, warn
 from mmreplay.handle import Handle
 from mmreplay.replay import Replay, open_reader
 from mmreplay.sampling import samplers
@@ -16,10 +18,11 @@ from mmreplay.sampling.samplers import Sampler
 from mmreplay.schema import Declared
 from mmreplay.storage import snapshot, stacks
 from mmreplay.storage.claim import claim, has_store
-from mmreplay.storage.folder import Folder, explained
+from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import CODECS, Header
 from mmreplay.storage.lock import Lock
 from mmreplay.storage.store import Store
+from mmreplay.storage.system import explained
 from mmreplay.storage.writer import Writer
 from mmreplay.values import absolute_path, one_of, real_number, whole_number
 
@@ -99,30 +102,37 @@ def open(
         settings.check(source.header)
         state.generator_from_json(source.header.state.get("generator"), source.path)
     if path is not None:
-        return _open_writer(absolute_path(path), mode == "x", settings, rng, source, None)
+        lock = Lock(absolute_path(path))
+        return _open_writer(lock, settings, rng, source, must_create=mode == "x")
 
-    import shutil
     import tempfile
 
     with explained("create a temporary store"):
-        folder = tempfile.mkdtemp(prefix="mmreplay-")
-    remove = partial(shutil.rmtree, folder, ignore_errors=True)
+        lock = Lock(os.path.realpath(tempfile.mkdtemp(prefix="mmreplay-")))
     try:
-        return _open_writer(folder, True, settings, rng, source, remove)
+        return _open_writer(lock, settings, rng, source, must_create=True, is_temporary=True)
     except BaseException:
-        remove()
+        _remove(lock)
         raise
 
 
+def _remove(lock: Lock) -> None:
+    import shutil
+
+    lock.release()
+    if not lock.is_inherited:
+        shutil.rmtree(lock.folder, ignore_errors=True)
+
+
 def open_staged(
-    path: str, lock: Lock, schema: Any, stack: Any = "auto", sampler: Sampler | None = None
+    stage: Lock, schema: Any, stack: Any = "auto", sampler: Sampler | None = None
 ) -> Replay:
-    """A new store in a folder that `staged` has locked. It commits only when it is closed."""
-    store = Store(path)
+    """A new store in a stage, whose lock it leaves be. It commits only when it is closed."""
+    store = Store(stage.folder)
     _Settings(None, schemas.declare(schema), stacks.declare(stack), "auto", sampler, 1, None).apply(
         store.header
     )
-    writer = Writer(store, Folder(path), lock, None)
+    writer = Writer(store, Folder(stage), None)
     return Replay(Handle(store, writer, state.new_generator(None), sampler))
 
 
@@ -137,26 +147,54 @@ def _checked_reader(path: str, seed: Any, settings: _Settings) -> Replay:
 
 
 def _open_writer(
-    path: str,
-    must_create: bool,
+    lock: Lock,
     settings: _Settings,
-    rng: Any,
+    rng: "np.random.Generator",
     source: Store | None,
-    cleanup: Callable[[], None] | None,
+    *,
+    must_create: bool,
+    is_temporary: bool = False,
 ) -> Replay:
+    path = lock.folder
+    if source is not None:
+        _warn_of_dropped_rows(source, settings.capacity)
+    is_restored = source is not None
     if source is not None and not os.path.lexists(path):
         snapshot.snapshot(source, path)
         source, must_create = None, False
-    with claim(path, must_create, source is not None, cleanup is None) as (folder, lock):
+
+    def resume(folder: Folder) -> Replay:
         if source is not None and not os.path.samefile(source.path, path):
             snapshot.restore(source, folder)
         store = Store(path, settings.threads)
+        generator = rng
         if has_store(path):
-            store.refresh()
-            rng = state.generator_from_json(store.header.state.get("generator"), path)
+            store = Store.of(path, settings.threads)
+            generator = state.generator_from_json(store.header.state.get("generator"), path)
         settings.apply(store.header)
-        writer = Writer(store, folder, lock, settings.commit_every)
+        if not is_restored:
+            _warn_of_dropped_rows(store, settings.capacity)
+        writer = Writer(store, folder, settings.commit_every)
         if not store.encoded:
             sampler = samplers.to_json(settings.sampler or samplers.Uniform())
-            writer.commit({"generator": state.generator_to_json(rng), "sampler": sampler})
-        return Replay(Handle(store, writer, rng, settings.sampler, cleanup))
+            writer.commit({"generator": state.generator_to_json(generator), "sampler": sampler})
+        release = partial(_remove, lock) if is_temporary else lock.release
+        return Replay(Handle(store, writer, generator, settings.sampler, release))
+
+    return claim(
+        lock,
+        resume,
+        must_create=must_create,
+        replacing=source is not None,
+        durable=not is_temporary,
+    )
+
+
+def _warn_of_dropped_rows(store: Store, capacity: int | None) -> None:
+    """This comes before the drop, so nothing is lost where warnings are errors."""
+    held = store.log.stop - store.log.start
+    if capacity is not None and held > capacity:
+        warn(
+            f"capacity={capacity} drops the oldest {held - capacity} of the {held} transitions in "
+            f"{store.path}. Leave `capacity` out to keep the stored one."
+        )

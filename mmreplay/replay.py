@@ -9,6 +9,7 @@ from mmreplay import kernel, state, updates
 from mmreplay.batch import Batch, first_ids
 from mmreplay.errors import ArgumentError, CastError, EmptyError
 from mmreplay.handle import Handle
+from mmreplay.interrupts import run_to_end
 from mmreplay.sampling import columns, episodes, samplers, views
 from mmreplay.sampling import priorities as priority_values
 from mmreplay.sampling.episodes import Episode
@@ -48,7 +49,7 @@ class Replay(Adding, Sampling):
         """
         handle, ids = self._handle, as_ids(first_ids(ids))
         with handle.lock:
-            store, selector = handle.store, handle.selector
+            store, selector = handle.view()
             samplers.prioritized(selector.sampler, "update_priorities")
             values = priority_values.checked(priorities, ids.shape, "priorities")
             store.log.require_known(ids)
@@ -75,7 +76,7 @@ class Replay(Adding, Sampling):
 
     def clear(self) -> None:
         """Drops every transition. The schema and metadata stay, and ids go on counting."""
-        self._handle.write(lambda writer: writer.clear(), commit_if_due=False)
+        self._handle.write(lambda writer: run_to_end(writer.clear), commit_if_due=False)
 
     def close(self) -> None:
         """Commits, and releases the store even if that fails. Closing twice does nothing."""
@@ -105,13 +106,14 @@ class Replay(Adding, Sampling):
     def _draw(self, request: Request, rng: Any) -> Batch:
         handle, hindsight = self._handle, request.hindsight
         with handle.lock:
-            store, rng = handle.store, handle.rng if rng is None else state.as_generator(rng)
+            rng = handle.rng if rng is None else state.as_generator(rng)
+            store, selector = handle.view()
             before = rng.bit_generator.state
             try:
-                ids, odds = handle.selector.draw(store, request, rng)
+                ids, odds = selector.draw(store, request, rng)
                 relabelling = None if hindsight is None else Relabelling(store, hindsight, ids, rng)
                 batch = request.read(store, ids, relabelling)
-            except Exception:
+            except BaseException:
                 rng.bit_generator.state = before  # a call that fails changes nothing
                 raise
         if odds is not None:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mmreplay.errors import ArgumentError, CastError
+from mmreplay.errors import ArgumentError, CastError, warn
 from mmreplay.values import NUMERIC_KINDS, Array, as_array, cast, whole_number
 
 FIELDS = ("obs", "action", "reward", "extras")
@@ -49,7 +49,7 @@ class Leaf:
     ) -> Array:
         """Values as they are stored, under leading axes `rows`. Only those in `keep` matter."""
         name = prefix + self.name
-        array = as_array(value, name)
+        array = as_array(value, name, keep)
         expected = rows + self.shape
         if array.shape != expected:
             raise ArgumentError(f"{name}: expected shape {expected}, got {array.shape}")
@@ -94,8 +94,7 @@ def match(tree: Tree, value: Any, name: str) -> Iterator[tuple[Leaf, Any]]:
         yield tree, value
     elif isinstance(tree, dict):
         if not isinstance(value, Mapping) or set(value) != set(tree):
-            got = f"keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
-            raise ArgumentError(f"{name}: expected a dict with keys {list(tree)}, got {got}")
+            raise ArgumentError(_other_keys(tree, value, name))
         for key, part in tree.items():
             yield from match(part, value[key], f"{name}.{key}")
     else:
@@ -104,6 +103,16 @@ def match(tree: Tree, value: Any, name: str) -> Iterator[tuple[Leaf, Any]]:
             raise ArgumentError(f"{name}: expected a tuple of {len(tree)}, got {got}")
         for index, part in enumerate(tree):
             yield from match(part, value[index], f"{name}.{index}")
+
+
+def _other_keys(tree: dict[str, Tree], value: object, name: str) -> str:
+    if isinstance(value, Mapping) and (new := [key for key in value if key not in tree]):
+        return (
+            f"{name}: {new[0]!r} is new, and a store's keys are fixed by its schema or its first "
+            f"transition. This one has {list(tree) or 'none'}. Leave it out, or use a new store."
+        )
+    got = f"keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
+    return f"{name}: expected a dict with keys {list(tree)}, got {got}"
 
 
 def declare(schema: Any) -> Declared:
@@ -188,6 +197,18 @@ def infer(declared: Declared, example: dict[str, Any], batched: bool) -> Schema:
     )
 
 
+def warn_of_reward_axis(declared: Declared, schema: Schema | None) -> None:
+    """A reward of one value in an array broadcasts against `discount`, and raises no error."""
+    reward = (schema or {}).get("reward")
+    is_declared = declared.get("reward", Field()).shape is not None
+    if isinstance(reward, Leaf) and set(reward.shape) == {1} and not is_declared:
+        warn(
+            f"reward has the shape {reward.shape}, so `batch.reward + batch.discount * q` would "
+            "broadcast to (B, B). Use `batch.target(q)`, or pass plain numbers. To keep the shape "
+            f"with no warning, declare it: schema={{'reward': ({reward.shape}, 'float32')}}."
+        )
+
+
 def _infer(spec: Any, value: Any, name: str, batched: bool, level: int) -> Tree:
     _check_nesting(value, name, level)
     if spec is None and isinstance(value, Mapping):
@@ -201,7 +222,7 @@ def _infer(spec: Any, value: Any, name: str, batched: bool, level: int) -> Tree:
         return dict(zip(spec, parts, strict=True)) if isinstance(spec, dict) else tuple(parts)
 
     spec = spec or Field()
-    array = as_array(value, name)
+    array = as_array(value, name, keep=False)  # Masks are checked when the values are stored.
     dtype = array.dtype if spec.dtype is None else spec.dtype
     while isinstance(value, list) and value:
         value = value[0]
@@ -249,7 +270,10 @@ def check_declared(declared: Any, tree: Any, name: str = "") -> None:
         same_kind = keys <= set(tree)
     if not same_kind or not (partial or len(declared) == len(tree)):
         stored_names = [leaf.name for leaf in leaves(tree)]
-        raise ArgumentError(f"schema: {name} is nested unlike what is stored: {stored_names}")
+        raise ArgumentError(
+            f"schema: {name} has other keys or another nesting than the store, whose own cannot "
+            f"change: {stored_names or 'it has none'}"
+        )
     for key in keys:
         check_declared(declared[key], tree[key], f"{name}.{key}" if name else str(key))
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import ArgumentError
+from mmreplay.interrupts import run_to_end
 from mmreplay.sampling import priorities, samplers
 from mmreplay.sampling.selector import Selector
-from mmreplay.schema import Leaf, leaves, match
+from mmreplay.schema import Leaf, leaves, match, warn_of_reward_axis
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.overlay import overlay_of
 from mmreplay.storage.rows import Rows, Steps, lay_out
@@ -20,18 +21,37 @@ from mmreplay.values import Array, Ids, as_array
 def append(selector: Selector, steps: Steps, priority: Any, writer: Writer) -> None:
     store = writer.store
     rows, columns = writer.lay_out(steps)
-    if priority is None:
+    values = None
+    if priority is not None:
+        samplers.prioritized(selector.sampler, "priority")
+        values = priorities_of(priority, steps, rows)
+    if columns is not store.columns and len(rows.chosen):
+        warn_of_reward_axis(store.header.declared, columns.schema)
+    append_rows(selector, writer, rows, columns, values)
+
+
+def append_rows(
+    selector: Selector, writer: Writer, rows: Rows, columns: Columns, priorities: Array | None
+) -> None:
+    """`priorities` has one for each chosen row, which is NaN where none was given."""
+    if priorities is None:
         writer.append(rows, columns)
         return
-    samplers.prioritized(selector.sampler, "priority")
-    values = priorities_of(priority, steps, rows)
-    selector.priorities.tree(store)  # loading can fail
+    store = writer.store
+    selector.priorities.tree(store)  # Loading can fail, so it comes before any row is stored.
     first = store.log.stop
+
+    def prioritize() -> None:
+        stored = priorities[: store.log.stop - first]
+        places = np.flatnonzero(~np.isnan(stored))
+        selector.priorities.update(store, first + places, stored[places], own=False)
+
     try:
         writer.append(rows, columns)
-    finally:  # Ctrl-C may leave some of the rows
-        ids = np.arange(first, store.log.stop)
-        selector.priorities.update(store, ids, values[: len(ids)], own=False)
+        prioritize()
+    except BaseException:  # Ctrl-C may leave some of the rows.
+        prioritize()
+        raise
 
 
 def priorities_of(priority: Any, steps: Steps, rows: Rows) -> Array:
@@ -47,12 +67,10 @@ def append_marked(
 ) -> None:
     """Appends rows of another store, with `Rows.first` and priorities that are NaN where absent."""
     writer.adopt(columns)
-    rows, start = lay_out(steps, writer.store.columns), writer.store.log.stop
+    rows = lay_out(steps, writer.store.columns)
     rows.first[:] = first
-    writer.append(rows, writer.store.columns)
-    if len(places := np.flatnonzero(~np.isnan(given))):
-        values = given[places].astype(np.float32)
-        selector.priorities.update(writer.store, start + places, values, own=False)
+    values = None if np.isnan(given).all() else given.astype(np.float32)
+    append_rows(selector, writer, rows, writer.store.columns, values)
 
 
 def write_back(ids: Ids, values: Any, writer: Writer) -> None:
@@ -60,8 +78,12 @@ def write_back(ids: Ids, values: Any, writer: Writer) -> None:
     held, changes = _extras_to_write(store, ids, values)
     for leaf, _ in changes:
         overlay_of(store, leaf).compact_if_due(store, writer.folder)
-    for leaf, array in changes:
-        overlay_of(store, leaf).update(store, held, array)
+
+    def update() -> None:
+        for leaf, array in changes:
+            overlay_of(store, leaf).update(store, held, array)
+
+    run_to_end(update)
 
 
 def _extras_to_write(store: Store, ids: Ids, values: Any) -> tuple[Ids, list[tuple[Leaf, Array]]]:

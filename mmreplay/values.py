@@ -16,11 +16,21 @@ Ids = NDArray[np.int64]
 NUMERIC_KINDS = "biufc"
 MAX_ID = 2**62 - 1
 _INT64 = np.dtype(np.int64)
+_PLAIN_NUMBERS = frozenset({bool, int, float})
+MAX_LIST_NESTING = 64
 MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
-def as_array(value: Any, name: str) -> Array:
-    """A numeric array with the contents of an array, a scalar, a list or a CPU tensor."""
+def as_array(value: Any, name: str, keep: Array | bool | None = None) -> Array:
+    """A numeric array with the contents of an array, a scalar, a list or a CPU tensor.
+
+    Values that a masked array hides are refused, except in the rows where `keep` is false.
+    """
+    if type(value) is not np.ndarray and keep is not False and _hides_values(value, keep):
+        raise CastError(
+            f"{name}: a masked array's mask cannot be stored. Pass `array.filled(value)`, and "
+            "keep the mask as an array of its own."
+        )
     try:
         array = np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -31,6 +41,18 @@ def as_array(value: Any, name: str) -> Array:
         got = f"an array of dtype {array.dtype}" if array.ndim else type(value).__name__
         raise CastError(f"{name}: expected numbers, got {got}")
     return array
+
+
+def _hides_values(value: Any, keep: Array | bool | None = None, level: int = 0) -> bool:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        hidden = np.broadcast_to(value.mask, value.shape)
+        has_rows = isinstance(keep, np.ndarray) and hidden.shape[: keep.ndim] == keep.shape
+        return bool((hidden[keep] if has_rows else hidden).any())
+    if not isinstance(value, list | tuple) or level > MAX_LIST_NESTING:
+        return False
+    if _PLAIN_NUMBERS.issuperset(map(type, value)):
+        return False
+    return any(_hides_values(part, None, level + 1) for part in value)
 
 
 def cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
@@ -57,12 +79,12 @@ def cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
 
 
 def as_flags(value: Any, count: int | None, name: str) -> NDArray[np.bool_]:
-    """One bool for each of `count` rows, where a lone False stands for all; or one bool."""
+    """One bool for each of `count` rows, also as a column; or one bool. False stands for all."""
     flags = cast(as_array(value, name), np.dtype(bool), name)
     if count is not None and flags.ndim == 0 and (count == 1 or not flags):
         return np.full(count, flags)
     expected = () if count is None else (count,)
-    if flags.shape != expected:
+    if flags.shape not in (expected, (*expected, 1)):
         raise ArgumentError(f"{name}: expected shape {expected}, got {flags.shape}")
     return flags.reshape(-1)
 
@@ -145,4 +167,9 @@ def absolute_path(path: Any, name: str = "path") -> str:
             return os.path.realpath(os.path.expanduser(text))
     except (TypeError, ValueError):
         pass
+    if hasattr(path, "replays"):
+        raise CastError(
+            f"{name}: this takes one store or its path, and got a mix of {len(path.replays)}; "
+            "pass each of `mix.replays` in turn"
+        )
     raise CastError(f"{name}: expected a path, got {path!r}")

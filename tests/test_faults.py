@@ -27,6 +27,15 @@ def test_a_full_or_failing_disk_loses_nothing(tmp_path):
     assert min(io_errors.campaign(tmp_path, every=7).values()) > 40
 
 
+def test_an_interrupt_a_signal_an_exit_or_a_fork_at_any_point(tmp_path):
+    code = """
+        from pathlib import Path
+        from tools.faults import interrupts
+        print(min(interrupts.campaign(Path(sys.argv[1]), every=149).values()))
+    """
+    assert int(run(code, tmp_path)) > 50
+
+
 def test_damage_is_never_served(tmp_path):
     found = flips.campaign(tmp_path, 300)
     assert found["refused at open"] > 0 and found["some rows refused"] > 0

@@ -12,7 +12,7 @@ import numpy as np
 from mmreplay import pickles
 from mmreplay.errors import FormatError
 from mmreplay.schema import Leaf
-from mmreplay.storage.folder import explained, make_folders, sync_file, sync_folder
+from mmreplay.storage.system import explained, make_folders, sync_file, sync_folder
 from mmreplay.values import Array
 
 

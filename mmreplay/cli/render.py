@@ -87,8 +87,8 @@ def render(
         ids = ids_of(replay._handle.store, runs["first"][episode])
         names = cameras(replay, fields)
         images = rendering.film(replay, ids, names, frames or _MOST_FRAMES[suffix], scale)
-    with workspace(os.path.abspath(out)) as (stage, _):
-        with open(f"{stage}/new", "wb") as file:
+    with workspace(os.path.abspath(out)) as stage:
+        with open(f"{stage.folder}/new", "wb") as file:
             if suffix == ".gif":
                 rendering.save_gif(images, file, fps)
             else:

@@ -20,9 +20,9 @@ from mmreplay.datasets.source import Run, Source, walk
 from mmreplay.errors import ArgumentError, CastError, EmptyError, ExistsError
 from mmreplay.progress import progress
 from mmreplay.replay import Replay
-from mmreplay.storage.folder import explained, sync_file, sync_folder
 from mmreplay.storage.read_ahead import read_ahead
-from mmreplay.storage.staging import workspace
+from mmreplay.storage.staging import is_vacant, publish, workspace
+from mmreplay.storage.system import explained, sync_file, sync_folder
 from mmreplay.values import absolute_path, as_ids, one_of, real_number, whole_number
 
 FORMATS = ("hdf5", "zarr", "d4rl", "minari", "d3rlpy")
@@ -70,19 +70,20 @@ def export_dataset(
         ):
             summary._note("Some episodes lack their first steps, which this format cannot say.")
         with (
-            workspace(dest) as (stage, _),
+            workspace(dest) as stage,
             explained(f"write {dest}"),
             progress(summary.transitions, "exporting", " transitions") as advance,
             read_ahead(reader._handle.store, summary.transitions) as look,
         ):
             _write(
                 Source(reader, runs, summary, lambda rows: (look(), advance(rows))),
-                f"{stage}/new",
+                f"{stage.folder}/new",
                 dest,
                 version,
             )
             _require_replaceable(dest, reader.path, force)
-            _publish(f"{stage}/new", dest, f"{stage}/old")
+            _sync_all(f"{stage.folder}/new")
+            publish(stage, f"{stage.folder}/new", dest)
     return summary
 
 
@@ -157,7 +158,7 @@ def _write(source: Source, path: str, dest: str, zarr_format: int) -> None:
 
 
 def _require_replaceable(dest: str, store: str, force: bool) -> None:
-    if not os.path.lexists(dest) or (os.path.isdir(dest) and not os.listdir(dest)):
+    if is_vacant(dest):
         return
     if not force:
         raise ExistsError(errno.EEXIST, f"{dest} already exists; pass `force` to replace it")
@@ -168,18 +169,9 @@ def _require_replaceable(dest: str, store: str, force: bool) -> None:
         raise ExistsError(errno.EEXIST, f"{dest} is not a dataset, so even `force` leaves it alone")
 
 
-def _publish(new: str, dest: str, old: str) -> None:
+def _sync_all(new: str) -> None:
     for file in files_under(new) or [new]:
         with open(file, "rb") as opened:
             sync_file(opened.fileno())
     for folder, _, _ in os.walk(new):
         sync_folder(folder)
-    if os.path.isdir(dest) or (os.path.isdir(new) and os.path.lexists(dest)):
-        os.rename(dest, old)  # only a file can replace a file in one step
-    try:
-        os.rename(new, dest)
-    except BaseException:
-        if os.path.lexists(old):
-            os.rename(old, dest)
-        raise
-    sync_folder(os.path.dirname(dest))

@@ -149,7 +149,7 @@ def _destination(job: Job, first: Block, dest: str, append: bool, force: bool) -
         if replacing
         else dest
     )
-    with staged(target) as (stage, lock), opening.open_staged(stage, lock, **options) as replay:
+    with staged(target) as stage, opening.open_staged(stage, **options) as replay:
         replay.metadata = state.copy_of_metadata(job.metadata)
         with _dropped_on_failure(replay):
             yield replay

@@ -5,7 +5,7 @@ allowed, a negative id or ref reads as zeros. Ids and refs are C-contiguous int6
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ _Array = NDArray[Any]
 _Ids = NDArray[np.int64]
 _Flags = NDArray[np.bool_]
 _Shape = tuple[int, ...]
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
 
 BLOCK: int
 MAX_DEPTH: int
@@ -43,9 +45,14 @@ class Mutex:
     def __exit__(
         self, kind: object = None, error: object = None, trace: object = None, /
     ) -> None: ...
+    def run(self, work: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+        """Calls `work` under the lock. No interrupt, at any line, can leave the lock held."""
+    @property
+    def entries(self) -> int:
+        """How many times this thread holds the lock."""
     def enter_if_free(self) -> bool: ...
-    def forget_waiters(self) -> None:
-        """For a forked child, in which the waiting threads do not exist."""
+    def forget_other_threads(self) -> None:
+        """For a forked child, in which no other thread exists to hold the lock or wait for it."""
 
 class Files:
     paths: list[str]
@@ -68,11 +75,12 @@ class Files:
     def put(self, index: int, data: bytes) -> None: ...
     def pending(self, index: int) -> tuple[bytes, bytes, int]:
         """What to append to a file and to its checksums, and the tail sum that results."""
-    def map(self, index: int, size: int, sums_path: str, growing: bool) -> None:
+    def map(self, index: int, size: int, sums_path: str, growing: bool, anew: bool = False) -> None:
         """Prepares a file for `settle`; changes nothing that can be read."""
     def settle(self, rows: int, sizes: list[int], tail_sums: list[int]) -> None:
         """Reads these sizes from the maps from now on, and drops what was pending."""
     def read(self, index: int, at: int, size: int) -> bytes: ...
+    def block_sums(self, index: int, count: int) -> bytes: ...
     def records(self, index: int, numbers: _Ids, width: int) -> NDArray[np.uint8]: ...
     def damaged_blocks(self, index: int) -> list[int]: ...
     def close(self) -> None: ...
@@ -118,6 +126,8 @@ class Log:
     def set_tails(self, data: bytes) -> None: ...
     @property
     def is_cold(self) -> bool: ...
+    def take_warmth(self, other: Log) -> None:
+        """Goes on from what another log of the same files has seen of the page cache."""
     def end_batch(self) -> None:
         """Decides, from the disk reads of this batch, whether the next asks for its pages first."""
     def require(self, ids: _Ids) -> None: ...
@@ -186,6 +196,13 @@ class Appender:
     def segment_size(self) -> int: ...
     @property
     def pending_size(self) -> int: ...
+    @property
+    def breaks(self) -> int:
+        """Rows that did not continue an open run, and were not said to start one."""
+    def interrupt(self) -> None:
+        """Makes an `add` that is converting its arguments decline."""
+    def retire(self) -> None:
+        """Makes `add` and `add_batch` decline for good."""
     @property
     def full(self) -> bool: ...
     @property

@@ -208,6 +208,7 @@ bool mm_append(mm_appender *appender, const mm_row *row) {
 
     const bool continues = tail->step && same && row->first < 1;
     const uint8_t begins = continues ? MM_CONTINUES : row->first && row->first != MM_CUT ? MM_FIRST : 0;
+    appender->breaks += tail->step && !same && row->first < 0;
     const uint32_t step = continues ? tail->step : 0;
     mm_put(&segment->files[MM_FLAGS_FILE].pending, &(uint8_t){row->flags | begins | (lone ? MM_LONE : 0)}, 1);
     mm_put(&segment->files[MM_STEP_FILE].pending, &step, sizeof step);

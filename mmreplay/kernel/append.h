@@ -28,6 +28,7 @@ typedef struct {
     mm_buffer scratch;
     uint64_t pending_size;   /* bytes appended since the caller last zeroed this */
     uint64_t segment_size;   /* bytes in the newest segment */
+    uint64_t breaks;         /* rows that did not continue an open run, and were not said to start one */
     bool full;               /* the format allows the newest segment no further row */
 } mm_appender;
 

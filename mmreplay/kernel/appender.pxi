@@ -22,6 +22,8 @@ cdef class Appender:
     cdef public int64_t capacity, until_id
     cdef public uint64_t until_pending
     cdef public double deadline
+    cdef bint retired
+    cdef uint64_t calls  # counts each use, so that one call can tell that another came in between
 
     def __cinit__(self, Log log not None, tuple plans, list slots):
         cdef size_t count = log.c.n_columns + log.c.n_screens
@@ -46,6 +48,16 @@ cdef class Appender:
     @property
     def full(self):
         return self.c.full
+
+    @property
+    def breaks(self):
+        return self.c.breaks
+
+    def interrupt(self):
+        self.calls += 1
+
+    def retire(self):
+        self.retired = True
 
     @property
     def pending_size(self):
@@ -136,12 +148,17 @@ cdef class Appender:
     cdef bint bind(self, obs, action, reward, next_obs, extras, Py_ssize_t rows) except -1:
         cdef Strided *nexts = self.arrays + self.log.c.n_columns + self.log.c.n_screens
         self.row.lasts = NULL
+        self.calls += 1
+        cdef uint64_t call = self.calls
+        # Converting a value runs Python code. A signal handler may write or close in the middle of that.
         return (
             bind(self.obs_plan, obs, self.arrays, rows)
             and (next_obs is None or bind(self.next_plan, next_obs, nexts, rows))
             and bind(self.action_plan, action, self.arrays, rows)
             and bind(self.reward_plan, reward, self.arrays, rows)
             and (not self.extras_plan if extras is None else bind(self.extras_plan, extras, self.arrays, rows))
+            and self.calls == call
+            and not self.retired
         )
 
     cdef void unbind(self) noexcept:

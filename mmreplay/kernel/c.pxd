@@ -42,7 +42,7 @@ cdef extern from "append.h" nogil:
     bool mm_reserve(mm_buffer *, size_t more)
     void mm_put(mm_buffer *, const void *bytes, size_t size)
     void mm_buffer_free(mm_buffer *)
-    int mm_map_file(mm_map *, const char *path, size_t size, bool growing)
+    int mm_map_file(mm_map *, const char *path, size_t size, bool growing, bool anew)
     bool mm_file_prepare(mm_file *, uint64_t stored)
     void mm_file_settle(mm_file *, uint64_t stored, uint32_t tail_sum)
     uint32_t mm_file_pending_sums(const mm_file *, uint32_t *sums)
@@ -114,7 +114,7 @@ cdef extern from "append.h" nogil:
     ctypedef struct mm_appender:
         mm_log *log
         mm_buffer scratch
-        uint64_t pending_size, segment_size
+        uint64_t pending_size, segment_size, breaks
         bool full
 
     ctypedef struct mm_row:

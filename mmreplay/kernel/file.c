@@ -32,9 +32,11 @@ static void unmap(mm_map *map) {
     *map = (mm_map){0};
 }
 
-int mm_map_file(mm_map *map, const char *path, size_t size, bool growing) {
-    if (size <= map->room) return 0;
-    size_t room = growing ? 4 * size : size; /* mapping again would fault every page in again */
+int mm_map_file(mm_map *map, const char *path, size_t size, bool growing, bool anew) {
+    if (!size || (size <= map->room && !anew)) return 0;
+    /* Room to grow saves faulting every page in again. But the first map gets none: on overlayfs,
+     * the first write goes to a copy of the file, which no older map shows. */
+    size_t room = growing && map->bytes ? 4 * size : size;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return errno;
     void *bytes = mmap(NULL, room, PROT_READ, MAP_SHARED, descriptor, 0);

@@ -32,8 +32,8 @@ typedef struct {
 bool mm_reserve(mm_buffer *, size_t more);
 void mm_buffer_free(mm_buffer *);
 
-/* Makes the first `size` bytes of a file readable. Returns 0 or an errno. */
-int mm_map_file(mm_map *, const char *path, size_t size, bool growing);
+/* Makes the first `size` bytes of a file readable; with `anew`, never by the old map. Returns 0 or an errno. */
+int mm_map_file(mm_map *, const char *path, size_t size, bool growing, bool anew);
 /* Prepares for mm_file_settle(file, stored, ...), which then cannot fail. */
 bool mm_file_prepare(mm_file *, uint64_t stored);
 /* Takes the first `stored` bytes from the map, and forgets what was pending. */

@@ -81,13 +81,13 @@ cdef class Files:
         tail_sum = mm_file_pending_sums(file, <uint32_t *> <char *> sums)
         return PyBytes_FromStringAndSize(<char *> file.pending.bytes, file.pending.size), sums, tail_sum
 
-    def map(self, size_t index, uint64_t size, str sums_path, bint growing):
+    def map(self, size_t index, uint64_t size, str sums_path, bint growing, bint anew=False):
         cdef mm_file *file = self.file(index)
         path = self.paths[index]
-        cdef int error = mm_map_file(&file.data, os.fsencode(path), size, growing)
+        cdef int error = mm_map_file(&file.data, os.fsencode(path), size, growing, anew)
         if not error:
             path = sums_path
-            error = mm_map_file(&file.sums, os.fsencode(path), size // MM_BLOCK * 4, growing)
+            error = mm_map_file(&file.sums, os.fsencode(path), size // MM_BLOCK * 4, growing, anew)
         if error:
             raise OSError(error, os.strerror(error), path)
         if not mm_file_prepare(file, size):
@@ -110,6 +110,12 @@ cdef class Files:
         if not data:
             raise damage(self.paths[index], at)
         return PyBytes_FromStringAndSize(<const char *> data, size)
+
+    def block_sums(self, size_t index, uint64_t count):
+        cdef mm_file *file = self.file(index)
+        if count > file.stored // MM_BLOCK:
+            raise IndexError(count)
+        return PyBytes_FromStringAndSize(<const char *> file.sums.bytes, 4 * count)
 
     def records(self, size_t index, cnp.ndarray numbers not None, size_t width):
         cdef mm_file *file = self.file(index)

@@ -126,6 +126,9 @@ cdef class Log:
     def is_cold(self):
         return self.c.cold
 
+    def take_warmth(self, Log other not None):
+        self.c.cold, self.cold_batches = other.c.cold, other.cold_batches
+
     def end_batch(self):
         self.cold_batches = COLD_BATCHES if mm_thread_read_disk() else max(self.cold_batches - 1, 0)
         self.c.cold = self.cold_batches > 0

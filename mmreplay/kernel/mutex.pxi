@@ -44,11 +44,23 @@ cdef class Mutex:
             self.owner, self.depth, self.queue = waiter.thread, 1, waiter.behind
             PyThread_release_lock(waiter.turn)
 
+    def run(self, work, *arguments):
+        self.__enter__()
+        try:
+            return work(*arguments)
+        finally:
+            self.__exit__()
+
+    @property
+    def entries(self):
+        return self.depth if self.owner == <long> PyThread_get_thread_ident() else 0
+
     def enter_if_free(self):
         if self.depth and self.owner != <long> PyThread_get_thread_ident():
             return False
         self.__enter__()
         return True
 
-    def forget_waiters(self):
+    def forget_other_threads(self):
         self.queue = NULL
+        self.depth = self.entries

@@ -1,5 +1,6 @@
 """The priorities of a store: in the kernel's tree once they are used, and in a journal on disk."""
 
+import copy
 import itertools
 import struct
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from mmreplay import kernel
 from mmreplay.errors import ArgumentError, DamageError
+from mmreplay.interrupts import run_to_end
 from mmreplay.storage.folder import Folder
 from mmreplay.storage.journal import Journal, Mark
 from mmreplay.storage.store import Store
@@ -53,6 +55,7 @@ class Priorities:
         self._mark: Mark | None = None  # how much of the journal the tree reflects
         self._logged = 0  # the ids below this are in the journal
         self._sweep: tuple[list[str], int] | None = None  # the old pieces, and the id reached
+        self._seen = 0  # the ids below this have had their priority from the journal, if any
         self._is_behind = False
         self._is_own = False  # a reader has made changes, which a refresh keeps
 
@@ -60,6 +63,7 @@ class Priorities:
         if self._tree is None or self._is_behind:
             return self._load(store)
         self._tree.cover(store.log.start, store.log.stop, self.highest)
+        self._seen = store.log.stop
         return self._tree
 
     def tree_of_starts(self, store: Store, starts: tuple[int, bool]) -> kernel.Tree:
@@ -81,10 +85,16 @@ class Priorities:
         return tree
 
     def update(self, store: Store, ids: Ids, priorities: NDArray[np.float32], own: bool) -> None:
-        self.highest = max(self.highest, self.tree(store).set(ids, priorities, not own))
-        if self._starts:
-            self._starts[1].set(ids, priorities, False)
-        self._is_own |= own
+        tree = self.tree(store)
+        starts = self._starts
+
+        def update() -> None:
+            self._is_own |= own
+            self.highest = max(self.highest, tree.set(ids, priorities, not own))
+            if starts:
+                starts[1].set(ids, priorities, False)
+
+        run_to_end(update)
 
     def raise_highest(self, store: Store, highest: float) -> None:
         """The rows that the tree meets from now on get this, unless they have their own."""
@@ -100,17 +110,18 @@ class Priorities:
         """For a forked child: the tree may hold changes that its parent never commits."""
         self._mark = None
 
-    def follow(self, store: Store, went_back: bool) -> None:
-        """Notes that a reader has moved to another commit."""
-        self._is_behind, self._starts = True, None
-        if went_back:
-            self._tree, self._is_own = None, False
-        self.highest = max(_stored_highest(store), self.highest if self._is_own else 0.0)
+    def following(self, store: Store) -> "Priorities":
+        """Those of a later commit. They take over the tree when they are first used."""
+        later = copy.copy(self)
+        later._is_behind = True
+        later._starts = None
+        later.highest = max(_stored_highest(store), self.highest if self._is_own else 0.0)
+        return later
 
     def _load(self, store: Store) -> kernel.Tree:
         journal, tree = Journal(store, JOURNAL), self._tree
         at = None if tree is None else journal.unread(self._mark)
-        kept = tree.stop if tree is not None and self._is_own else 0
+        kept = self._seen if tree is not None and self._is_own else 0
         if tree is None or (at is None and not self._is_own):
             tree, self._logged = kernel.Tree(), 0
         tree.cover(store.log.start, store.log.stop, self.highest)
@@ -123,7 +134,8 @@ class Priorities:
             raise
         except ValueError as error:
             raise DamageError(f"the priorities of {store.path} are damaged: {error}") from None
-        self._tree, self._mark, self._is_behind = tree, journal.mark(), False
+        mark = journal.mark()
+        self._tree, self._mark, self._seen, self._is_behind = tree, mark, store.log.stop, False
         return tree
 
     def save(self, store: Store, folder: Folder) -> None:

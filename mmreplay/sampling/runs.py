@@ -28,8 +28,9 @@ def runs_of(store: Store, known: Runs | None = None, advance: Advance = unwatche
             ids = log.windows(first, behind + 1, True)[0][0]
             pieces.append(_pieces(store, ids, _taken_rewards(store, ids)))
     for segment in store.segments:
-        for at in range(max(start, segment.first), segment.stop, CHUNK_ROWS):
-            ids = np.arange(at, min(at + CHUNK_ROWS, segment.stop))
+        stop = min(segment.stop, log.stop)
+        for at in range(max(start, segment.first), stop, CHUNK_ROWS):
+            ids = np.arange(at, min(at + CHUNK_ROWS, stop))
             pieces.append(_pieces(store, ids, _rewards(store, segment, ids)))
             advance(len(ids))
     if log.start == log.stop:

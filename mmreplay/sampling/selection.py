@@ -33,12 +33,19 @@ def field_names(fields: Any) -> tuple[str, ...]:
 
 def full_name(name: str, columns: Columns) -> str:
     """The path of a field, of a part of one, or of an extra that goes by its key alone."""
-    paths = [*columns.index, *(f"next_{leaf.name}" for leaf in columns.observed), *GROUPS]
     for candidate in (name, f"extras.{name}"):
-        if any(_within(path, candidate) for path in paths):
+        if _exists(candidate, columns):
             return candidate
-    known = [*paths[: -len(GROUPS)], *FLAGS]
+    known = [*_paths(columns), *FLAGS]
     raise NotHeldError(f"there is no field {name!r}; the store has {', '.join(map(repr, known))}")
+
+
+def _paths(columns: Columns) -> list[str]:
+    return [*columns.index, *(f"next_{leaf.name}" for leaf in columns.observed)]
+
+
+def _exists(name: str, columns: Columns) -> bool:
+    return name in GROUPS or any(_within(path, name) for path in _paths(columns))
 
 
 def _within(path: str, name: str) -> bool:
@@ -75,7 +82,11 @@ class Selection:
 
     def __init__(self, columns: Columns, fields: tuple[str, ...]) -> None:
         assert columns.schema is not None
-        names = [full_name(name, columns) for name in fields if name not in ALWAYS_READ]
+        # What is always read need not be named, so such a name can only ask for an extra.
+        names = [
+            f"extras.{name}" if name in ALWAYS_READ else full_name(name, columns) for name in fields
+        ]
+        names = [name for name in names if _exists(name, columns)]
         trees = {g: _prune(columns.schema[g.removeprefix("next_")], g, names) for g in GROUPS}
         wanted = {g: [leaf for leaf in leaves(tree) if leaf] for g, tree in trees.items()}
         values = wanted["action"] + wanted["extras"]

@@ -21,6 +21,14 @@ class Selector:
         self.sampler = stored if sampler is None else sampler
         self.priorities = Priorities(store)
 
+    def following(self, old: Store, new: Store, *, with_sampler: bool) -> "Selector":
+        """For a reader that moves to another commit. This selector still serves the old one."""
+        selector = Selector(new, None if with_sampler else self.sampler)
+        went_back = new.log.start < old.log.start or new.log.stop < old.log.stop
+        if not went_back and new.header.lineage == old.header.lineage:
+            selector.priorities = self.priorities.following(new)
+        return selector
+
     def state(self) -> dict[str, Any]:
         return {
             "sampler": samplers.to_json(self.sampler),

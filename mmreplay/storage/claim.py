@@ -2,17 +2,21 @@
 
 import errno
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 from mmreplay.errors import ExistsError, FormatError
 from mmreplay.storage import header as headers
 from mmreplay.storage.filesets import is_data_file
-from mmreplay.storage.folder import Folder, explained, make_folders
+from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME
 from mmreplay.storage.lock import LOCK_NAME, Lock
+from mmreplay.storage.staging import entries
+from mmreplay.storage.system import explained, make_folders
 
-_IGNORED = {LOCK_NAME, DRAFT_NAME, "lost+found", ".DS_Store", ".gitkeep", ".gitignore"}
+Result = TypeVar("Result")
+_IGNORED = {LOCK_NAME, DRAFT_NAME, ".DS_Store", ".gitkeep", ".gitignore"}
 
 
 def has_store(path: str) -> bool:
@@ -24,7 +28,7 @@ def _inspect(path: str, must_create: bool, replacing: bool) -> None:
         return
     if not os.path.isdir(path):
         raise ExistsError(errno.EEXIST, f"{path} is not a folder, and a store is one")
-    names = sorted(set(os.listdir(path)) - _IGNORED)
+    names = sorted(set(entries(path)) - _IGNORED)
     if HEADER_NAME in names and must_create:
         raise ExistsError(errno.EEXIST, f'{path} already holds a store, and mode="x" only creates')
     others = [name for name in names if name != HEADER_NAME]
@@ -40,29 +44,40 @@ def _inspect(path: str, must_create: bool, replacing: bool) -> None:
         )
 
 
-@contextmanager
 def claim(
-    path: str, must_create: bool, replacing: bool = False, durable: bool = True
-) -> Iterator[tuple[Folder, Lock]]:
-    """Locks a store or an empty folder. On an error it unlocks, and leaves no half-built store."""
-    with explained(f"open {path}"):
-        _inspect(path, must_create, replacing)
-        made = make_folders(path)
-    folder, lock, creating = Folder(path, durable, has_store(path)), None, False
+    lock: Lock,
+    use: Callable[[Folder], Result],
+    *,
+    must_create: bool,
+    replacing: bool,
+    durable: bool,
+) -> Result:
+    """Locks a store or an empty folder, and calls `use`.
+
+    If that raises, it unlocks and leaves no half-built store. It is no context manager, because an
+    interrupt can come between such a block and its cleanup.
+    """
+    path = lock.folder
+    folder = Folder(lock, durable, has_store(path))
+    is_made = is_creating = False
     try:
-        lock = Lock(path)
-        creating = not has_store(path)
-        if must_create and not creating:
+        with explained(f"open {path}"):
             _inspect(path, must_create, replacing)
-        yield folder, lock
+            is_made = make_folders(path)
+        lock.acquire()
+        is_creating = not has_store(path)
+        if must_create and not is_creating:
+            _inspect(path, must_create, replacing)
+        return use(folder)
     except BaseException:
         folder.close()
-        for name in [HEADER_NAME, *folder.created, LOCK_NAME] if creating else []:
-            with suppress(OSError):
-                os.unlink(os.path.join(path, name))
-        if made:
+        with suppress(OSError):
+            for name in [HEADER_NAME, *folder.created, LOCK_NAME] if is_creating else []:
+                lock.check()
+                with suppress(OSError):
+                    os.unlink(lock.prefix + name)
+        lock.release()
+        if is_made and not lock.is_inherited:
             with suppress(OSError):
                 os.rmdir(path)
-        if lock:
-            lock.release()
         raise

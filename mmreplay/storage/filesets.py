@@ -11,10 +11,12 @@ from mmreplay import kernel
 from mmreplay.errors import DamageError, MissingFileError
 from mmreplay.schema import Leaf
 from mmreplay.storage.columns import Columns
-from mmreplay.storage.folder import Folder, explained
+from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import SET_NAME, Framing, SetInfo
+from mmreplay.storage.system import explained
 
 SUMS = ".crc"
+COMPARED_BYTES = 4 << 20
 JOURNAL_SUFFIXES = ["journal"]
 
 
@@ -98,10 +100,12 @@ class FileSet(kernel.Files):
                 raise DamageError(f"{path} was committed with {stored} bytes, and now with {size}")
             with explained(f"map {path}"):
                 try:
-                    if size > stored:
-                        self._require_size(path, size)
-                        self._require_size(path + SUMS, _sums_size(size))
-                    self.map(index, size, path + SUMS, growing)
+                    found = self._inspect(index, size) if size > stored else {}
+                    is_copy = any(self._inodes.get(p, inode) != inode for p, inode in found.items())
+                    if is_copy:
+                        self._require_same_start(index)
+                    self.map(index, size, path + SUMS, growing, is_copy)
+                    self._inodes |= found
                 except FileNotFoundError as error:
                     message = f"{error.filename} is missing, and the store's header names it"
                     raise MissingFileError(errno.ENOENT, message) from None
@@ -131,11 +135,35 @@ class FileSet(kernel.Files):
             found = [(size, os.stat(f"{self.folder}/{name}")) for name, size in self.files()]
         self.sealed |= any(stat.st_nlink > 1 or stat.st_size > size for size, stat in found)
 
-    def _require_size(self, path: str, size: int) -> None:
-        if not size:
-            return
-        found = os.stat(path)
-        if found.st_size < size:
-            raise DamageError(f"{path} is truncated: expected {size} bytes, found {found.st_size}")
-        if self._inodes.setdefault(path, found.st_ino) != found.st_ino:
-            raise DamageError(f"{path} has been replaced while it was open; open the store again")
+    def is_mapped_from(self, path: str) -> bool:
+        """Whether the file at `path` is still the one that this set reads."""
+        try:
+            return os.stat(path).st_ino == self._inodes.get(path)
+        except OSError:
+            return False
+
+    def _inspect(self, index: int, size: int) -> dict[str, int]:
+        """The inodes of a file and of its checksums, which must be long enough for `size`."""
+        inodes = {}
+        data = self.paths[index]
+        for path, least in ((data, size), (data + SUMS, _sums_size(size))):
+            if least:
+                found = os.stat(path)
+                if found.st_size < least:
+                    raise DamageError(
+                        f"{path} is truncated: expected {least} bytes, found {found.st_size}"
+                    )
+                inodes[path] = found.st_ino
+        return inodes
+
+    def _require_same_start(self, index: int) -> None:
+        """A file may give way to a longer copy of itself, as on overlayfs or under rsync."""
+        path = self.paths[index]
+        size = self.stored()[index]
+        with open(path, "rb") as file:
+            for at in range(0, size, COMPARED_BYTES):
+                known = self.read(index, at, min(COMPARED_BYTES, size - at))
+                if file.read(len(known)) != known:
+                    raise DamageError(
+                        f"{path} has been replaced while it was open; open the store again"
+                    )

@@ -1,79 +1,17 @@
 """Writing and removing the files of a store, in the order that survives a power cut."""
 
-import errno
-import fcntl
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from mmreplay import kernel
-from mmreplay.errors import DeniedError, Error, StorageError
+from mmreplay.errors import Error, StorageError
+from mmreplay.storage.lock import Lock
+from mmreplay.storage.system import explained, is_alarm, sync_file, sync_folder
 
 MAX_OPEN_FILES = 64
 WRITEBACK_BYTES = 8 << 10
 EARLY_SYNC_BYTES = 8 << 20
-
-_SPACE = "Nothing committed is lost. Free some space, then repeat the call."
-_ADVICE = {
-    errno.ENOSPC: _SPACE,
-    errno.EDQUOT: _SPACE,
-    errno.EFBIG: "Nothing committed is lost. Raise the limit on file sizes, then repeat the call.",
-    errno.EIO: "Nothing committed has been changed. Check the disk, then run `mmreplay verify`.",
-    errno.ENODEV: "This file system cannot map files into memory; keep the store on a local disk.",
-    errno.ENOMEM: "The process may be out of memory maps; on Linux, raise vm.max_map_count.",
-    errno.EROFS: 'The file system is read-only; open the store with mode="r".',
-    errno.EACCES: 'Check the permissions. Reading with mode="r" needs no right to write.',
-}
-
-
-@contextmanager
-def explained(doing: str) -> Iterator[None]:
-    """Turns an OSError into one of ours, which says what failed and what to do."""
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, Error):
-            raise
-        kind = DeniedError if isinstance(error, PermissionError) else StorageError
-        advice = _ADVICE.get(error.errno or 0, "")
-        message = f"cannot {doing}: {error.strerror or error}. {advice}".strip()
-        raise kind(error.errno, message) from error
-
-
-def sync_file(descriptor: int) -> None:
-    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops at the drive's cache
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    else:
-        os.fsync(descriptor)
-
-
-def sync_folder(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        sync_file(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def make_folders(path: str) -> bool:
-    """Creates a folder and its parents, durably. Returns whether it was new."""
-    if os.path.isdir(path):
-        return False
-    parent = os.path.dirname(path)
-    make_folders(parent)
-    try:
-        os.mkdir(path)
-    except FileExistsError:
-        if not os.path.isdir(path):
-            raise
-        return False
-    try:
-        sync_folder(parent)
-    except OSError:
-        with suppress(OSError):
-            os.rmdir(path)
-        raise
-    return True
 
 
 class Folder:
@@ -83,8 +21,9 @@ class Folder:
     pages and would report success next time: from then on, `check` raises and nothing is removed.
     """
 
-    def __init__(self, path: str, durable: bool = True, inherited: bool = False) -> None:
-        self.path = path
+    def __init__(self, lock: Lock, durable: bool = True, inherited: bool = False) -> None:
+        self.lock = lock
+        self.path = lock.folder
         self.created: set[str] = set()
         self.failure: OSError | None = None
         self.durable = durable
@@ -102,6 +41,7 @@ class Folder:
 
     def write(self, name: str, at: int, data: bytes) -> None:
         path = os.path.join(self.path, name)
+        self.lock.check()
         with explained(f"write {path}"):
             if name not in self._unsynced:
                 if len(self._unsynced) >= MAX_OPEN_FILES:
@@ -109,7 +49,8 @@ class Folder:
                 self.created.add(name)
                 self._has_new_names |= at == 0
                 flags = os.O_WRONLY | (os.O_CREAT if at == 0 else 0)
-                self._unsynced[name] = os.open(path, flags, 0o666)
+                self._unsynced[name] = os.open(self.lock.prefix + name, flags, 0o666)
+                self.lock.check()  # The path may have changed its meaning just before the open.
             view = memoryview(data)
             while view:
                 written = os.pwrite(self._unsynced[name], view, at)
@@ -123,10 +64,11 @@ class Folder:
 
     def link(self, source: str, name: str, is_durable: bool) -> bool:
         """False where a hard link cannot be made, so that the caller copies instead."""
+        self.lock.check()
         self.created.add(name)
         self._has_new_names = True
         try:
-            os.link(source, os.path.join(self.path, name))
+            os.link(source, self.lock.prefix + name)
         except OSError:
             return False
         if not is_durable:
@@ -157,19 +99,21 @@ class Folder:
         self.write(temporary, 0, data)
         self._sync_file(temporary)
         target = os.path.join(self.path, name)
+        self.lock.check()
         with explained(f"replace {target}"):
-            os.rename(os.path.join(self.path, temporary), target)
+            os.rename(self.lock.prefix + temporary, target)
         self.created.discard(temporary)
         self._sync_names()
 
     def remove(self, name: str) -> None:
         """Removes a file that no durable header names. If that fails, it stays in `created`."""
         self.check()
+        self.lock.check()
         if name in self._unsynced:
             os.close(self._unsynced.pop(name))
         with suppress(OSError):
             with suppress(FileNotFoundError):
-                os.unlink(os.path.join(self.path, name))
+                os.unlink(self.lock.prefix + name)
             self.created.discard(name)
 
     def remove_all(self, names: Collection[str]) -> None:
@@ -201,5 +145,7 @@ class Folder:
         try:
             yield
         except OSError as error:
+            if isinstance(error, Error) or is_alarm(error):
+                raise
             self.failure = error
             self.check()

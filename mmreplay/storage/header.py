@@ -13,8 +13,8 @@ from mmreplay.errors import DamageError, Error, FormatError, NotFoundError
 from mmreplay.schema import Declared, Leaf
 from mmreplay.storage import stacks
 from mmreplay.storage.columns import ENTRY_BYTES, LINK_FILE, Columns
-from mmreplay.storage.folder import explained
 from mmreplay.storage.stacks import Stack
+from mmreplay.storage.system import explained
 from mmreplay.values import MAX_ID
 
 HEADER_NAME = "index.json"
@@ -113,7 +113,8 @@ def read_bytes(folder: str) -> bytes:
     with explained(f"read {path}"):
         try:
             with open(path, "rb") as file:
-                return file.read(min(os.fstat(file.fileno()).st_size, MAX_HEADER_BYTES))
+                size = min(os.fstat(file.fileno()).st_size, MAX_HEADER_BYTES)
+                return os.pread(file.fileno(), size, 0)  # A forked child would share an offset.
         except (FileNotFoundError, NotADirectoryError):
             why = f"it has no {HEADER_NAME}" if os.path.isdir(folder) else "it is not a folder"
             why = why if os.path.exists(folder) else "it does not exist"

@@ -5,60 +5,123 @@ import fcntl
 import os
 import threading
 import weakref
+from contextlib import suppress
 
-from mmreplay.errors import LockedError
-from mmreplay.storage.folder import explained
+from mmreplay.errors import LockedError, ReadOnlyError, StorageError
+from mmreplay.storage.system import UNSUPPORTED, explained
 
 LOCK_NAME = "lock"
+_NONE = 2**31 - 1  # A descriptor that is never open.
 
-_held: "weakref.WeakSet[Lock]" = weakref.WeakSet()
+_locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 _forking = threading.RLock()
 
 
 class Lock:
+    """The right to write in one folder.
+
+    Make it first, and acquire it inside the `try` that releases it. Then no interrupt can come
+    between the two.
+
+    Files are changed by the path `lock.prefix + name`. Once the lock is released, or in a forked
+    child, that leads nowhere: so even a call that was past its `check` can do no harm.
+    """
+
     def __init__(self, folder: str) -> None:
-        self._descriptor: int | None = None
-        path = os.path.join(folder, LOCK_NAME)
-        with explained(f"lock {folder} for writing"), _forking:
-            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            _held.add(self)
+        self._descriptor = _NONE
+        self._process = os.getpid()
+        self._path = os.path.join(folder, LOCK_NAME)
+        self.folder = folder
+        self.prefix = folder + os.sep
+        with _forking:
+            _locks.add(self)
+
+    def acquire(self, *, is_private: bool = False) -> None:
+        """A folder that `is_private` has a new, random name, so it can do without `flock`."""
+        with explained(f"lock {self.folder} for writing"):
+            with _forking:
+                self._descriptor = os.open(self.prefix + LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not os.path.samestat(os.fstat(self._descriptor), os.stat(path)):
-                    raise BlockingIOError  # a creator that failed has removed the file
             except BlockingIOError:
-                self.forget()
-                raise LockedError(
-                    errno.EWOULDBLOCK,
-                    f"{folder} is locked: another writer has it open. Close that one, or open "
-                    'this one with mode="r".',
-                ) from None
-            except BaseException:
-                self.forget()
-                raise
+                raise self._locked_out() from None
+            except OSError as error:
+                if error.errno not in {*UNSUPPORTED, errno.ENOLCK}:
+                    raise
+                if not is_private:
+                    raise StorageError(
+                        error.errno,
+                        f"cannot write to {self.folder}: its file system has no `flock`, so "
+                        "nothing could keep a second writer out. Keep the live store on a local "
+                        'disk, and snapshot it to this one. Reading with mode="r" needs no lock.',
+                    ) from error
+            if not self._is_in_place():  # A creator that failed has removed the file.
+                raise self._locked_out()
+
+    def _locked_out(self) -> LockedError:
+        return LockedError(
+            errno.EWOULDBLOCK,
+            f"{self.folder} is locked: another writer has it open. Close that one, or open this "
+            'one with mode="r".',
+        )
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which must leave the folder to its parent."""
+        return self._process != os.getpid()
+
+    @property
+    def is_held(self) -> bool:
+        return self._descriptor != _NONE and not self.is_inherited
+
+    def check(self) -> None:
+        """Raises unless the folder's path still leads to what was locked.
+
+        Files are written by their paths, and the lock is on an inode. So this goes before every
+        change, or a writer whose folder was replaced would change the store that is there now.
+        """
+        if not self.is_held:
+            raise ReadOnlyError(f"{self.folder} is read-only here: this process has no lock on it")
+        with explained(f"inspect {self._path}"):
+            is_in_place = self._is_in_place()
+        if not is_in_place:
+            raise StorageError(
+                errno.ESTALE,
+                f"{self.folder} or its lock file was moved, deleted or replaced while this writer "
+                "had it open. What is there now is left alone.",
+            )
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def release(self) -> None:
-        if self._descriptor is not None:
-            # Closing alone would leave it locked while a child that is just starting has a copy.
+        """Can be repeated."""
+        # Closing alone would leave it locked while a child that is just starting has a copy.
+        with suppress(OSError):
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
         self.forget()
 
     def forget(self) -> None:
         """Closes this process's copy. In a forked child, unlocking would free the parent's lock."""
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
+        self.prefix = os.devnull + os.sep
+        descriptor, self._descriptor = self._descriptor, _NONE
+        with suppress(OSError):
             os.close(descriptor)
 
     def __del__(self) -> None:
-        self.forget()
+        if hasattr(self, "_descriptor"):
+            self.forget()
 
 
-def _forget_all() -> None:
-    for lock in list(_held):
+def _leave_to_parent() -> None:
+    for lock in list(_locks):
         lock.forget()
     _forking.release()
 
 
 os.register_at_fork(
-    before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_forget_all
+    before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_leave_to_parent
 )

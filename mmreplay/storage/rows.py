@@ -58,7 +58,7 @@ class Rows:
 
 
 def count_steps(reward: Any) -> int:
-    shape = as_array(reward, "reward").shape
+    shape = as_array(reward, "reward", keep=False).shape
     if not shape:
         raise ArgumentError("reward: expected one for each transition, got a single number")
     return int(shape[0])

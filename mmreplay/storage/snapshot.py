@@ -1,23 +1,25 @@
 """Copying a commit to another folder: sealed files by hard link, and the rest byte by byte."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 
-from mmreplay.errors import DamageError
+from mmreplay import kernel
+from mmreplay.errors import DamageError, Error
 from mmreplay.progress import Advance, progress
-from mmreplay.storage.columns import Columns
-from mmreplay.storage.filesets import FileSet, new_name
-from mmreplay.storage.folder import Folder, explained
+from mmreplay.storage.filesets import SUMS, FileSet, new_name
+from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME, SetInfo, new_lineage
 from mmreplay.storage.staging import staged
 from mmreplay.storage.store import Store
+from mmreplay.storage.system import explained
 
 COPY_BYTES = 4 << 20
 
 
 def snapshot(store: Store, dest: str, is_durable: bool = True) -> None:
     """Makes a new store at `dest` from the commit that `store` shows."""
-    with staged(dest) as (stage, _):
+    with staged(dest) as stage:
         folder = Folder(stage)
         try:
             folder.write(HEADER_NAME, 0, _transfer(store, folder, is_durable))
@@ -33,8 +35,9 @@ def restore(source: Store, folder: Folder) -> None:
         header = _transfer(source, folder, True)
         folder.sync()
     except BaseException:
-        for name in [] if folder.failure else list(folder.created):
-            folder.remove(name)
+        with suppress(Error):  # Whatever cannot be removed is swept by the next writer.
+            for name in list(folder.created):
+                folder.remove(name)
         raise
     folder.replace(HEADER_NAME, DRAFT_NAME, header)
 
@@ -60,20 +63,20 @@ def _transfer(store: Store, folder: Folder, is_durable: bool) -> bytes:
     infos = [info for group in (header.segments, *header.journals.values()) for info in group]
     with progress(sum(sum(info.sizes) for info in infos), "copying", "B") as advance:
 
-        def bring(info: SetInfo, columns: Columns | None) -> SetInfo:
+        def bring(info: SetInfo) -> SetInfo:
             source, linked = sets[info.name], replace(info, name=new_name(info.first))
             if info.sealed and _link(source, linked, folder, is_durable):
                 advance(sum(info.sizes))
                 return linked
             copied = replace(info, name=new_name(info.first))
-            _copy(source, FileSet(folder.path, copied, columns), info.sizes, folder, advance)
+            _copy(source, copied, folder, advance)
             return copied
 
         return replace(
             header,
             lineage=new_lineage(),
-            segments=[bring(info, header.columns) for info in header.segments],
-            journals={k: [bring(i, None) for i in pieces] for k, pieces in header.journals.items()},
+            segments=[bring(info) for info in header.segments],
+            journals={k: [bring(i) for i in pieces] for k, pieces in header.journals.items()},
         ).encode()
 
 
@@ -81,21 +84,24 @@ def _link(source: FileSet, target: SetInfo, folder: Folder, is_durable: bool) ->
     done: list[str] = []
     for name, _ in source.files(target.sizes):
         done.append(name.replace(source.name, target.name))
-        if not folder.link(f"{source.folder}/{name}", done[-1], is_durable):
+        path = f"{source.folder}/{name}"
+        if not (source.is_mapped_from(path) and folder.link(path, done[-1], is_durable)):
             for link in done:
                 folder.remove(link)
             return False
     return True
 
 
-def _copy(
-    source: FileSet, target: FileSet, sizes: list[int], folder: Folder, advance: Advance
-) -> None:
-    """Reads through the map, which checks every byte and outlives a writer's eviction."""
-    for index, size in enumerate(sizes):
+def _copy(source: FileSet, target: SetInfo, folder: Folder, advance: Advance) -> None:
+    """Reads through the map, which checks every byte and outlives a writer's eviction.
+
+    The copies are only written, so their file system need not be able to map them.
+    """
+    for index, size in enumerate(target.sizes):
+        name = f"{target.name}.{source.suffixes[index]}"
         for at in range(0, size, COPY_BYTES):
             data = source.read(index, at, min(COPY_BYTES, size - at))
-            target.put(index, data)
-            target.flush(folder)
+            folder.write(name, at, data)
             advance(len(data))
-    target.close()
+        if sums := source.block_sums(index, size // kernel.BLOCK):
+            folder.write(name + SUMS, 0, sums)

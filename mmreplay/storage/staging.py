@@ -1,4 +1,4 @@
-"""Building a new store beside its destination, so that it appears whole or not at all."""
+"""Building a store or a dataset out of sight, so that it appears whole or not at all."""
 
 import errno
 import os
@@ -6,77 +6,159 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from mmreplay.errors import ExistsError
-from mmreplay.storage.folder import explained, make_folders, sync_folder
+from mmreplay.storage.header import HEADER_NAME
 from mmreplay.storage.lock import LOCK_NAME, Lock
+from mmreplay.storage.system import explained, make_folders, sync_folder
 
 STAGE_PREFIX = ".mmreplay-partial-"
+_MARKS = (HEADER_NAME, "zarr.json", ".zgroup")  # A folder means nothing until it has one of these.
+
+
+def entries(folder: str) -> list[str]:
+    """The names in a folder, without stages and what a new file system comes with."""
+    names = os.listdir(folder)
+    return [name for name in names if name != "lost+found" and not name.startswith(STAGE_PREFIX)]
+
+
+def is_vacant(dest: str) -> bool:
+    with explained(f"create {dest}"):
+        return not os.path.lexists(dest) or (os.path.isdir(dest) and not entries(dest))
 
 
 def require_vacant(dest: str) -> None:
-    with explained(f"create {dest}"):
-        taken = os.path.lexists(dest) and not (os.path.isdir(dest) and not os.listdir(dest))
-    if taken:
+    if not is_vacant(dest):
         raise ExistsError(
             errno.EEXIST, f"{dest} already exists and is never overwritten; choose a new path"
         )
 
 
-def _remove(stage: str) -> None:
-    with suppress(OSError):
-        for name in sorted(os.listdir(stage), key=lambda name: name == LOCK_NAME):
-            path = os.path.join(stage, name)
-            if os.path.isdir(path):
-                import shutil
+def _remove(stage: Lock) -> None:
+    """Removes a stage, and releases its lock."""
+    import shutil
 
+    if stage.is_inherited:
+        return
+    with suppress(OSError):
+        for name in set(os.listdir(stage.folder)) - {LOCK_NAME}:
+            path = os.path.join(stage.folder, name)
+            if os.path.isdir(path):
                 shutil.rmtree(path)
             else:
                 os.unlink(path)
-        os.rmdir(stage)
+    # NFS keeps an open file under another name when it is removed, and so its folder too.
+    stage.release()
+    with suppress(OSError):
+        if os.listdir(stage.folder) == [LOCK_NAME]:
+            os.unlink(os.path.join(stage.folder, LOCK_NAME))
+        os.rmdir(stage.folder)
 
 
-def _sweep(parent: str) -> None:
+def _sweep(folder: str) -> None:
     """Removes the stages of killed processes, whose hard links would pin evicted files."""
-    for name in os.listdir(parent):
-        stage = os.path.join(parent, name)
-        if name.startswith(STAGE_PREFIX) and not os.path.islink(stage):
+    for name in os.listdir(folder):
+        stage = Lock(os.path.join(folder, name))
+        if name.startswith(STAGE_PREFIX) and not os.path.islink(stage.folder):
             with suppress(OSError):
                 # A live stage is locked before it gets its second file.
-                if len(os.listdir(stage)) > 1:
-                    lock = Lock(stage)
+                if len(os.listdir(stage.folder)) > 1:
+                    stage.acquire()
                     _remove(stage)
-                    lock.release()
+
+
+def _make_stage(dest: str, name: str) -> str:
+    """Makes a folder beside `dest`. If `dest` is a mount point, the folder is inside it instead.
+
+    Only a rename tells them all, since a folder can be mounted from the same device.
+    """
+    parent = os.path.dirname(dest)
+    beside = os.path.join(parent, name)
+    inside = os.path.join(dest, name)
+    make_folders(parent)
+    with suppress(PermissionError):
+        _sweep(parent)
+    if not os.path.isdir(dest):
+        os.mkdir(beside)
+        return beside
+    _sweep(dest)
+    os.mkdir(inside)
+    try:
+        os.rename(inside, beside)
+    except OSError:
+        return inside
+    return beside
 
 
 @contextmanager
-def workspace(dest: str) -> Iterator[tuple[str, Lock]]:
-    """Yields a locked, empty folder beside `dest`, and removes whatever is left of it."""
-    parent = os.path.dirname(dest)
-    stage = os.path.join(parent, STAGE_PREFIX + os.urandom(8).hex())
-    lock = None
+def workspace(dest: str) -> Iterator[Lock]:
+    """Yields the lock of an empty folder on the file system of `dest`, and removes the folder."""
+    with explained(f"create {dest}"):
+        stage = Lock(_make_stage(dest, STAGE_PREFIX + os.urandom(8).hex()))
     try:
-        with explained(f"create {dest}"):
-            make_folders(parent)
-            _sweep(parent)
-            os.mkdir(stage)
-        lock = Lock(stage)
-        yield stage, lock
+        stage.acquire(is_private=True)
+        yield stage
     finally:
         _remove(stage)
-        if lock:
-            lock.release()
 
 
 @contextmanager
-def staged(dest: str) -> Iterator[tuple[str, Lock]]:
-    """Yields a locked, empty folder, which becomes `dest` once it is filled and synced."""
+def staged(dest: str) -> Iterator[Lock]:
+    """Yields the lock of an empty folder, which becomes `dest` once it is filled and synced."""
     require_vacant(dest)
-    with workspace(dest) as (stage, lock):
-        yield stage, lock
-        with explained(f"create {dest}"):
-            require_vacant(dest)
-            os.rename(stage, dest)
+    with workspace(dest) as stage:
+        yield stage
+        require_vacant(dest)
+        try:
+            publish(stage, stage.folder, dest)
+            stage.release()
+        except BaseException:
+            stage.release()  # It may be the lock of `dest` by now.
+            raise
+
+
+def publish(stage: Lock, new: str, dest: str) -> None:
+    """Puts the stage, or a synced file or folder in it, at `dest`. What is there is replaced."""
+    old = os.path.join(stage.folder, "old")
+    with explained(f"create {dest}"):
+        if os.path.dirname(stage.folder) != dest:
             try:
-                sync_folder(os.path.dirname(dest))
-            except OSError:
-                os.rename(dest, stage)
-                raise
+                return _move(stage, _as_a_whole(new, dest, old), os.path.dirname(dest))
+            except OSError as error:
+                if error.errno not in (errno.EBUSY, errno.ENOTEMPTY) or not is_vacant(dest):
+                    raise
+        if not os.path.isdir(new):
+            raise ExistsError(errno.EEXIST, f"{dest} is a mount point; name a file inside it")
+        return _move(stage, _entry_by_entry(new, dest, old), dest)
+
+
+def _as_a_whole(new: str, dest: str, old: str) -> list[tuple[str, str]]:
+    """One rename can put a file over a file, or a folder over an empty folder."""
+    if os.path.isdir(dest):
+        is_in_the_way = not os.path.isdir(new) or bool(entries(dest))
+    else:
+        is_in_the_way = os.path.isdir(new) and os.path.lexists(dest)
+    return [(dest, old), (new, dest)] if is_in_the_way else [(new, dest)]
+
+
+def _entry_by_entry(new: str, dest: str, old: str) -> list[tuple[str, str]]:
+    """A mount point cannot be replaced. Its old mark goes first, and the new one comes last."""
+    leaving = sorted(entries(dest), key=lambda name: name not in _MARKS)
+    coming = sorted(set(entries(new)) - {LOCK_NAME}, key=lambda name: name in _MARKS)
+    moves = [(f"{dest}/{name}", f"{old}-{name}") for name in leaving]
+    return moves + [(f"{new}/{name}", f"{dest}/{name}") for name in coming]
+
+
+def _move(stage: Lock, moves: list[tuple[str, str]], folder: str) -> None:
+    """Makes all of these renames in `folder` durable, the last after the others, or undoes them."""
+    stage.check()
+    replaces_a_file = os.path.isfile(moves[0][1])
+    try:
+        for source, target in moves:
+            if os.path.basename(target) in _MARKS:
+                sync_folder(folder)
+            os.rename(source, target)
+        sync_folder(folder)
+    except BaseException:
+        for source, target in [] if replaces_a_file or stage.is_inherited else reversed(moves):
+            if os.path.lexists(target) and not os.path.lexists(source):
+                os.rename(target, source)
+        raise

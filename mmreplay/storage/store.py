@@ -28,8 +28,8 @@ class Store:
     @classmethod
     def of(cls, path: str, threads: int = 1) -> "Store":
         """The newest commit of the store at `path`."""
-        store = cls(path, threads)
-        store.refresh()
+        store = cls(path, threads).newer()
+        assert store is not None
         return store
 
     @property
@@ -45,60 +45,62 @@ class Store:
         for pieces in self.journals.values():
             yield from pieces
 
-    def refresh(self) -> bool:
-        """Moves to the newest commit, or stays where it is and raises. True if it moved."""
+    def newer(self) -> "Store | None":
+        """The newest commit, or None if that is this one. This one shows the same as before."""
         data = headers.read_bytes(self.path)
         known = {files.name: files for files in self.file_sets()}
         while data != self.encoded or not data:
             try:
-                self._load(headers.decode(data, self.path), known)
+                return self._load(data, known)
             except DamageError:
                 # If a writer has evicted a file since, there is a newer header.
                 data, failed = headers.read_bytes(self.path), data
                 if data == failed:
                     raise
-            else:
-                self.encoded = data
-                return True
-        return False
+        return None
 
-    def _load(self, header: Header, known: dict[str, FileSet]) -> None:
-        same_columns = _same_columns(header.columns, self.columns)
-        if same_columns:
+    def _load(self, encoded: bytes, known: dict[str, FileSet]) -> "Store":
+        header = headers.decode(encoded, self.path)
+        store = Store(self.path, self.threads)
+        if _same_columns(header.columns, self.columns):
             header.columns = self.columns
+            store.overlays = self.overlays
         grown: list[tuple[FileSet, SetInfo]] = []
 
         def attach(info: SetInfo, columns: Columns | None) -> FileSet:
-            if info.name not in known:
-                known[info.name] = FileSet(self.path, info, columns)
-            files = known[info.name]
+            files = known.get(info.name)
+            if files is None or not _can_share(files, info, is_segment=columns is not None):
+                files = known[info.name] = FileSet(self.path, info, columns)
             if files.stored() != info.sizes or files.sealed != info.sealed:
                 files.prepare(info.sizes, growing=not info.sealed)
                 grown.append((files, info))
             return files
 
-        journals = {k: [attach(i, None) for i in infos] for k, infos in header.journals.items()}
+        store.journals = {
+            name: [attach(info, None) for info in infos] for name, infos in header.journals.items()
+        }
         segments = tuple(attach(info, header.columns) for info in header.segments)
-        tails = b""
-        if header.streams:  # read apart from `journals`, so that damage here changes nothing
-            info, size = header.journals[STREAMS_JOURNAL][-1], header.streams * TAIL_BYTES
-            piece = FileSet(self.path, info, None)
-            piece.prepare(info.sizes, growing=False)
-            piece.settle(0, info.sizes, info.sums)
-            tails = piece.read(0, info.sizes[0] - size, size)
-            last = np.frombuffer(tails, np.int64)[::2]
-            if not -1 <= last.min() <= last.max() < header.added:
-                raise DamageError(f"{piece.paths[0]} names ids that were never added")
-
         for files, info in grown:
-            files.sealed = info.sealed
             files.settle(info.rows, info.sizes, info.sums)
-        log = self.log if same_columns else header.columns.new_log(self.threads)
-        log.set_segments(segments, header.start, header.added)
-        log.set_tails(tails)
-        self.header, self.log, self.journals = header, log, journals
-        if not same_columns:
-            self.overlays = {}
+            files.sealed = info.sealed
+        store.header = header
+        store.encoded = encoded
+        store.log = header.columns.new_log(self.threads)
+        store.log.set_segments(segments, header.start, header.added)
+        store.log.set_tails(store._stored_tails())
+        store.log.take_warmth(self.log)
+        return store
+
+    def _stored_tails(self) -> bytes:
+        if not self.header.streams:
+            return b""
+        piece = self.journals[STREAMS_JOURNAL][-1]
+        size = self.header.streams * TAIL_BYTES
+        tails = piece.read(0, piece.stored()[0] - size, size)
+        last = np.frombuffer(tails, np.int64)[::2]
+        if not -1 <= last.min() <= last.max() < self.header.added:
+            raise DamageError(f"{piece.paths[0]} names ids that were never added")
+        return tails
 
     def close(self) -> None:
         for files in self.file_sets():
@@ -137,6 +139,15 @@ class Store:
             },
             "format_version": headers.VERSION,
         }
+
+
+def _can_share(files: FileSet, info: SetInfo, *, is_segment: bool) -> bool:
+    """Whether the files of an older commit can serve a newer one too.
+
+    A segment can grow under the older commit, which reads only its own ids. A journal is read to
+    its end, so it cannot. Equal sizes with other checksums are of a copy that went its own way.
+    """
+    return files.tail_sums() == info.sums if files.stored() == info.sizes else is_segment
 
 
 def _same_columns(a: Columns, b: Columns) -> bool:

@@ -6,37 +6,36 @@ be interrupted or fail and then be repeated: what is pending is dropped only onc
 
 import math
 import os
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from mmreplay import kernel
 from mmreplay import schema as schemas
-from mmreplay.errors import ArgumentError, StorageError
+from mmreplay.errors import ArgumentError, StorageError, warn
 from mmreplay.schema import Leaf
 from mmreplay.storage import policy, stacks
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.filesets import FileSet, is_data_file
-from mmreplay.storage.folder import Folder, explained
+from mmreplay.storage.folder import Folder
 from mmreplay.storage.framer import Framer
 from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME, MAX_HEADER_BYTES, STREAMS_JOURNAL
 from mmreplay.storage.journal import Journal
-from mmreplay.storage.lock import Lock
 from mmreplay.storage.rows import Rows, Steps, lay_out
 from mmreplay.storage.store import Store
+from mmreplay.storage.system import explained
 from mmreplay.values import MAX_ID
+
+MIN_BREAKS = 50  # Fewer may be chance, such as the first short episodes with no end flag.
 
 
 class Writer:
-    """Owns the lock and the folder of `store`, whose header already has the wanted settings."""
+    """Writes `store`, whose header already has the wanted settings, in its locked folder."""
 
-    def __init__(
-        self, store: Store, folder: Folder, lock: Lock | None, commit_every: float | None
-    ) -> None:
+    def __init__(self, store: Store, folder: Folder, commit_every: float | None) -> None:
         self.store = store
         self.folder = folder
-        self._lock = lock
+        self._hints_after: int | None = store.log.stop  # None once the hint has been given
         self._interval = math.inf if commit_every is None else commit_every
         self._deadline = kernel.clock() + self._interval
         self._flushed_at = self._tails_at = store.log.stop
@@ -97,6 +96,20 @@ class Writer:
             ]
             columns = Columns(schema, screens)
         return lay_out(steps, columns), columns
+
+    def hint_at_streams(self) -> None:
+        """Warns once if most rows break their run, as when environments share one stream."""
+        breaks = self.appender.breaks
+        if self._hints_after is None or breaks < MIN_BREAKS:
+            return
+        added = self.store.log.stop - self._hints_after
+        if 2 * breaks > added:
+            self._hints_after = None
+            warn(
+                f"{breaks:,} of {added:,} transitions began a new episode, because their obs was "
+                "not the next_obs before it. If they are of several environments, give each its "
+                "own `stream=`, or use `add_batch`. If they are unrelated, pass `first=False`."
+            )
 
     def adopt(self, columns: Columns) -> None:
         """Sets the schema, unless the store has one."""
@@ -276,9 +289,3 @@ class Writer:
 
     def _sweep(self) -> None:
         self.folder.remove_all(self.folder.created - self._named)
-
-    def close(self) -> None:
-        self.folder.close()
-        with suppress(OSError):
-            if self._lock:
-                self._lock.release()

@@ -56,6 +56,33 @@ def memmap_ring(folder: Path, frames: np.ndarray, size: int, streams: int) -> Ca
     return sample
 
 
+def hinted_ring(folder: Path, frames: np.ndarray, size: int) -> Callable:
+    """A mapped ring at its best: no read-ahead, and all that a batch needs asked for at once.
+
+    The five frames of a row are one read, as they are if each stream has its own stretch.
+    """
+    memmap_ring(folder, frames, size, 1)
+    maps = []
+    for name, kind in (("frames", "(84,84)u1"), ("i8", "i8"), ("f4", "f4"), ("u1", "u1")):
+        with open(folder / name, "rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        mapped.madvise(mmap.MADV_RANDOM)
+        maps.append((mapped, np.frombuffer(mapped, kind)))
+    rng = np.random.default_rng(0)
+
+    def sample(count: int) -> list[np.ndarray]:
+        rows = rng.integers(4, size, size=count)
+        for (mapped, array), behind in zip(maps, (4, 0, 0, 0), strict=True):
+            width = array.strides[0]
+            for row in rows.tolist():
+                start = (row - behind) * width // mmap.PAGESIZE * mmap.PAGESIZE
+                mapped.madvise(mmap.MADV_WILLNEED, start, (row + 1) * width - start)
+        five = maps[0][1][rows[:, None] + np.arange(-4, 1)]
+        return [five[:, :4], five[:, 1:], *(array[rows] for _, array in maps[1:])]
+
+    return sample
+
+
 def torchrl_storage(folder: Path, recording: Play, size: int) -> Callable:
     """It keeps whole stacks, so the number of streams makes no difference to it."""
     import torch
@@ -89,6 +116,7 @@ def build(folder: Path, recording: Play, size: int, streams: int, codec: str) ->
 
 def beside_peers(folder: Path, recording: Play, size: int) -> None:
     samplers = {"TorchRL memmap": torchrl_storage(folder / "TorchRL memmap", recording, size)}
+    samplers["hinted ring"] = hinted_ring(folder / "hinted ring", recording.frames, size)
     for streams in (1, 256):
         name = f"np.memmap ring, {streams}"
         samplers[name] = memmap_ring(folder / name, recording.frames, size, streams)

@@ -171,10 +171,24 @@ class NumpyFrameRing(NumpyRing):
         return frames[stacks], actions[rows], rewards[rows], frames[stacks + 1], dones[rows]
 
 
+class FiveFrameRing(NumpyFrameRing):
+    """Gathers each row's five frames once, and returns obs and next_obs as two views of them."""
+
+    def sample(self, count: int) -> Any:
+        actions, rewards, frames, dones = self.columns
+        rows = self.rng.integers(4, min(self.added, self.capacity), size=count)
+        five = frames[rows[:, None] + np.arange(-4, 1)]
+        return five[:, :4], actions[rows], rewards[rows], five[:, 1:], dones[rows]
+
+
 LIBRARIES = {
     "Stable-Baselines3": StableBaselines,
     "Stable-Baselines3, memory mode": StableBaselinesLean,
     "cpprb": Cpprb,
     "TorchRL memmap": TorchRL,
 }
-RINGS = {"NumPy ring": NumpyRing, "NumPy ring, each frame once": NumpyFrameRing}
+RINGS = {
+    "NumPy ring": NumpyRing,
+    "NumPy ring, each frame once": NumpyFrameRing,
+    "NumPy ring, five frames and two views": FiveFrameRing,
+}

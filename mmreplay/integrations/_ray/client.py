@@ -18,7 +18,7 @@ from mmreplay.integrations._ray.parcels import Packer
 from mmreplay.integrations._ray.shard import Status
 from mmreplay.sampling import samplers
 from mmreplay.sampling.requests import Request
-from mmreplay.schema import build
+from mmreplay.schema import build, warn_of_reward_axis
 from mmreplay.storage.rows import Steps
 from mmreplay.values import Array, Ids
 
@@ -87,6 +87,8 @@ class Client:
                 rows, columns = Packer(header).lay_out(steps)
                 if not len(rows.chosen):
                     return
+                if header.columns.schema is None:
+                    warn_of_reward_axis(header.declared, columns.schema)
                 header = self.links[0].call(patience, "agree", columns)
                 self._packers = [Packer(replace(header)) for _ in range(count)]
         rows, _ = self._packers[0].lay_out(steps)
@@ -103,6 +105,7 @@ class Client:
             for home in set(homes.tolist()):
                 own = replace(rows, chosen=rows.chosen[homes == home])
                 self._packers[home].put(own, priorities)
+                self._packers[home].hint_at_streams()
             self._allowed -= len(homes)
             self._set_timer()
 

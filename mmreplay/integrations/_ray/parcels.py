@@ -13,6 +13,7 @@ from mmreplay.storage.columns import Columns
 from mmreplay.storage.filesets import FileSet
 from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import TAIL_BYTES, Framing, Header
+from mmreplay.storage.lock import Lock
 from mmreplay.storage.rows import Rows, Steps
 from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
@@ -61,7 +62,7 @@ class Packer(Writer):
     def __init__(self, header: Header) -> None:
         store = Store("a parcel")
         store.header, store.log = header, header.columns.new_log(1)
-        super().__init__(store, Folder(store.path), None, None)
+        super().__init__(store, Folder(Lock(store.path)), None)
         self.first: list[int] = []
         self.priorities: list[float] = []
 

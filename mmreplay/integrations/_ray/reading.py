@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -124,8 +123,8 @@ def gathered(client: Client, metadata: dict[str, Any], beside: str) -> Iterator[
     held = client.each("pin", everyone)
     try:
         with (
-            workspace(beside) as (stage, _),
-            opening.open(os.path.join(stage, "all"), sampler=client.settings.sampler) as whole,
+            workspace(beside) as stage,
+            opening.open_staged(stage, {}, sampler=client.settings.sampler) as whole,
             progress(sum(map(len, held.values())), "gathering", " transitions") as advance,
         ):
             whole.metadata, handle = metadata, whole._handle
