@@ -1,9 +1,12 @@
 """The Stable-Baselines3 adapter, against the library's own buffers and algorithms."""
 
+import collections
 import copy
+import importlib
 import pickle
 import pickletools
 import shutil
+import tempfile
 
 import gymnasium
 import numpy as np
@@ -18,7 +21,7 @@ from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage
 
 import mmreplay
 from mmreplay.integrations.sb3 import PrioritizedDQN, ReplayBuffer
-from tests.support import contents
+from tests.support import assert_same, contents
 
 torch.set_num_threads(1)
 
@@ -40,6 +43,7 @@ class Wanderer(gymnasium.Env):
 VECTOR, IMAGE = spaces.Box(-3, 3, (3,), np.float64), spaces.Box(0, 255, (36, 36, 3), np.uint8)
 MIXED = spaces.Dict(v=VECTOR, n=spaces.Discrete(4), m=spaces.MultiDiscrete([2, 3]), image=IMAGE)
 PUSH = spaces.Box(-2, 5, (2,), np.float64)
+ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
 
 def rows(samples):
@@ -77,6 +81,7 @@ def test_it_holds_what_the_stock_buffer_holds(
         buffer_size=25,
         batch_size=4,
         learning_starts=50,
+        gamma=options.get("gamma", 0.99),
         policy_kwargs={"net_arch": [8]},
         replay_buffer_class=ReplayBuffer,
         replay_buffer_kwargs={"path": path, **options},
@@ -99,6 +104,8 @@ def test_it_holds_what_the_stock_buffer_holds(
     assert got[:2] == expected[:2]
     exact = {} if "n_steps" in options else {"rtol": 0, "atol": 0}
     torch.testing.assert_close(got[2], expected[2], **exact)
+    for name in ARRAYS:
+        assert_same(getattr(ours, name), getattr(stock, name))
     ours.close()
 
 
@@ -177,18 +184,90 @@ def test_a_new_experiment_from_an_old_checkpoint_keeps_to_its_own_store(path, tm
     assert np.array_equal(held(third), held(old)[:12])
 
 
-def test_a_copy_leaves_the_store_alone_and_old_snapshots_can_be_dropped(path):
-    model = dqn(path, keep_snapshots=2).learn(8)
-    for _ in range(4):
-        twin = copy.deepcopy(model.replay_buffer)
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("is_temporary", [False, True])
+def test_a_copy_is_independent_and_leaves_nothing_behind(
+    path, tmp_path, monkeypatch, duplicate, is_temporary
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    model = dqn(None if is_temporary else path).learn(8)
+    before = set(tmp_path.glob("[ms]*"))  # the library keeps its logs in folders named SB3-...
+    twin = duplicate(model.replay_buffer)
     model.learn(8)
     twin.add(np.zeros((1, 4)), np.zeros((1, 4)), np.zeros(1), [0], [False], [{}])
     assert (twin.size(), len(held(model))) == (9, 16)
-    assert len(list(path.with_suffix(".snapshots").iterdir())) == 2
+    assert np.array_equal(twin.observations[:8, 0], held(model)[:8])
+    del twin
+    assert set(tmp_path.glob("[ms]*")) == before
+
+
+def filled(size, steps, observations=VECTOR):
+    """This buffer and the stock one, after the same steps of two environments."""
+    kinds = (ReplayBuffer, buffers.ReplayBuffer)
+    pair = [kind(size, observations, spaces.Discrete(99), "cpu", 2) for kind in kinds]
+    observations.seed(0)
+    for t in range(steps):
+        obs, next_obs = np.array([[observations.sample() for _ in range(2)] for _ in range(2)])
+        infos = [{"TimeLimit.truncated": t % 3 == 0}, {}]
+        for buffer in pair:
+            buffer.add(obs, next_obs, np.array([t, t + 1]), [t, -t], [t % 3 == 0, t == 1], infos)
+    return pair
+
+
+@pytest.mark.parametrize("steps", [0, 3, 5, 13])
+def test_its_arrays_are_the_stock_buffers_before_and_after_the_ring_wraps(steps):
+    ours, stock = filled(10, steps)
+    for name in ARRAYS:
+        assert_same(getattr(ours, name), getattr(stock, name))
+    ours.reset()
+    assert not ours.rewards.any()
+
+
+def test_a_write_to_its_arrays_is_never_lost_in_silence():
+    ours, _ = filled(10, 3)
+    with pytest.raises(ValueError, match="read-only"):
+        ours.rewards[0] = 7
+    with pytest.warns(RuntimeWarning, match="changes nothing"):
+        ours.dones[2] = True
+    assert ours.dones[:3].tolist() == [[1, 0], [0, 1], [0, 0]]
+
+
+def test_large_observations_are_read_only_where_they_are_indexed(monkeypatch):
+    screens = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    huge = ReplayBuffer(10**6, screens, spaces.Discrete(2))
+    huge.add(*np.ones((2, 1, 4, 84, 84), np.uint8), np.zeros(1, int), [0], [False], [{}])
+    assert huge.observations.shape == (10**6, 1, 4, 84, 84)
+    assert huge.observations[:2].sum(axis=(1, 2, 3, 4)).tolist() == [4 * 84 * 84, 0]
+
+    monkeypatch.setattr("mmreplay.integrations.sb3._arrays.MAX_EAGER_BYTES", 0)
+    ours, stock = filled(10, 7, spaces.Box(0, 255, (3, 4), np.uint8))
+    s = np.s_
+    keys = [2, -1, s[:], s[3:1], s[::-2, 1], s[[4, 0], [1, 0], :], s[..., 1], s[1, 0, 2, 3]]
+    keys += [s[None, 1:3, :, [0, 2]], stock.dones == 1, stock.observations > 99]
+    for key in keys:
+        assert_same(ours.observations[key], stock.observations[key])
+    assert_same(ours.observations / 255, stock.observations / 255)
+    assert ours.observations.mean() == stock.observations.mean()
+
+
+def test_old_releases_of_the_library_are_refused_only_what_they_cannot_do(monkeypatch):
+    """One release is installed, so the older ones' numbers and samples are put in its place."""
+    monkeypatch.setattr("stable_baselines3.__version__", "1.8.0")
+    with pytest.raises(ImportError, match=r"1\.8\.0 is too old.*stable-baselines3>=2\.0"):
+        importlib.reload(mmreplay.integrations.sb3)
+
+    monkeypatch.setattr("stable_baselines3.__version__", "2.6.0")
+    old = collections.namedtuple("Samples", "observations actions next_observations dones rewards")
+    for module in ("_buffer", "_settings"):
+        monkeypatch.setattr(f"mmreplay.integrations.sb3.{module}.ReplayBufferSamples", old)
+    assert dqn(None).learn(4).replay_buffer.sample(1).rewards.item() == 1
+    for call in (lambda: dqn(None, n_steps=3).learn(24), lambda: dqn(None, PrioritizedDQN)):
+        with pytest.raises(ImportError, match=r"2\.7 or later, and this is 2\.6\.0"):
+            call()
 
 
 def test_a_pickle_names_only_public_modules(path):
-    buffer = dqn(path, sampler=mmreplay.Prioritized()).learn(8).replay_buffer
+    buffer = dqn(path, PrioritizedDQN).learn(8).replay_buffer
     texts = [argument for _, argument, _ in pickletools.genops(pickle.dumps(buffer))]
     modules = {text for text in texts if isinstance(text, str) and text.startswith("mmreplay")}
     assert modules == {"mmreplay", "mmreplay.integrations.sb3"}

@@ -1,14 +1,14 @@
 """Stable-Baselines3's DQN, with prioritized replay."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3 import DQN
 
-from mmreplay.errors import ArgumentError
-from mmreplay.integrations._sb3_buffer import ReplayBuffer
+from mmreplay.errors import ArgumentError, warn
+from mmreplay.integrations.sb3 import _settings
+from mmreplay.integrations.sb3._buffer import ReplayBuffer
 from mmreplay.sampling.samplers import Prioritized
 from mmreplay.values import real_number
 
@@ -32,7 +32,9 @@ class PrioritizedDQN(DQN):
         final_beta: float = 1.0,
         **kwargs: Any,
     ) -> None:
-        self.alpha, self.beta = Prioritized(alpha).alpha, real_number(beta, "beta", 0.0)
+        _settings.require_discounts("PrioritizedDQN")
+        self.alpha = Prioritized(alpha).alpha
+        self.beta = real_number(beta, "beta", 0.0)
         self.final_beta = real_number(final_beta, "final_beta", 0.0)
         kind = kwargs["replay_buffer_class"] = kwargs.get("replay_buffer_class") or ReplayBuffer
         if not issubclass(kind, ReplayBuffer):
@@ -42,11 +44,19 @@ class PrioritizedDQN(DQN):
     def _setup_model(self) -> None:
         given: dict[str, Any] = self.replay_buffer_kwargs
         own = {"n_steps": self.n_steps, "gamma": self.gamma, "sampler": Prioritized(self.alpha)}
+        sampler = given.get("sampler")
+        if isinstance(sampler, Prioritized) and self.alpha not in (
+            sampler.alpha,
+            Prioritized.alpha,
+        ):
+            warn(
+                f"alpha={self.alpha} is not used, because the sampler in replay_buffer_kwargs has "
+                f"alpha={sampler.alpha}"
+            )
         self.replay_buffer_kwargs: dict[str, Any] = own | given
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")
-            super()._setup_model()
-        self.replay_buffer_kwargs = given
+        super()._setup_model()
+        for name in own.keys() - given.keys():  # a saved model must not hold them twice
+            del self.replay_buffer_kwargs[name]
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self.policy.set_training_mode(True)
