@@ -236,8 +236,7 @@ def test_mistakes_are_named(new):
 
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "Blackjack-v1"])
 def test_a_minari_export_has_the_recorded_spaces(new, tmp_path, env_id):
-    import minari
-
+    minari = pytest.importorskip("minari")
     env = Record(gymnasium.make(env_id), new())
     env.reset(seed=0)
     env.step(env.action_space.sample())

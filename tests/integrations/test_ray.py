@@ -356,6 +356,7 @@ def test_threads_share_a_limited_handle_and_a_lost_node_costs_only_its_shard(clu
 
 
 def test_the_example_learns_on_a_local_ray_that_listens_on_loopback_alone(tmp_path):
+    pytest.importorskip("torch")
     code = """
         import runpy, psutil
         sys.argv = ["apex.py", sys.argv[1], "--updates=200", "--actors=1", "--shards=1"]

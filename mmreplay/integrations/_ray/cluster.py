@@ -4,14 +4,14 @@ import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from mmreplay.errors import ArgumentError, NotFoundError
+from mmreplay.errors import ArgumentError, MissingExtraError, NotFoundError
 from mmreplay.storage.claim import has_store
 from mmreplay.storage.store import Store
 
@@ -32,11 +32,20 @@ def keeping_local() -> Iterator[None]:
     that asks the cloud's metadata service who the host is, even with usage reporting off.
     """
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with (
+    patches: list[AbstractContextManager[object]] = [
         mock.patch.dict(os.environ, settings),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False, create=True),
-        mock.patch("ray._private.node.Node.start_api_server", create=True),
-    ):
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ]
+    with ExitStack() as stack:
+        try:
+            for patch in patches:
+                stack.enter_context(patch)
+        except (AttributeError, ImportError) as error:
+            raise MissingExtraError(
+                f"Ray {ray.__version__} was not started, because mmreplay cannot keep it on "
+                f"loopback: {error}. Install an earlier Ray, or call ray.init() yourself first."
+            ) from error
         yield
 
 
