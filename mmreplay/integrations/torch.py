@@ -3,19 +3,28 @@
 import itertools
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mmreplay import opening
 from mmreplay.batch import Batch, mapped
-from mmreplay.errors import ArgumentError, needs
+from mmreplay.errors import ArgumentError, CastError, needs, warn
+from mmreplay.mixing import Mix
 from mmreplay.replay import Replay
-from mmreplay.values import absolute_path, whole_number
+from mmreplay.sampling.samplers import Uniform
+from mmreplay.sampling.selection import field_names
+from mmreplay.values import absolute_path, true_or_false, whole_number
+from mmreplay.verbs import Sampling
 
 with needs("torch"):
     import torch
+
+from mmreplay.integrations._torch import reading
+from mmreplay.integrations._torch.parent import InParent
+from mmreplay.integrations._torch.plan import Plan, Planner, Rank
+from mmreplay.integrations._torch.source import Source, is_writer
 
 __all__ = ["ReplayDataset", "to_tensordict", "to_torch"]
 
@@ -87,7 +96,10 @@ class ReplayDataset(torch.utils.data.IterableDataset):
     """Batches of tensors for `DataLoader(dataset, batch_size=None, num_workers=...)`.
 
     It yields `batches` random ones, or endless ones, and follows a store that is being written.
-    With `epoch=True` it yields each transition once. Workers and distributed ranks share the work.
+    With `epoch=True` it yields each transition once. Workers share the work, and so do the ranks of
+    `torch.distributed` unless `distributed` is false. The rank, and the sampler and priorities of
+    `replay`, are read when an iteration starts.
+
     Without a `seed`, each iteration takes one from torch; with one, `set_epoch` varies the draws.
     `options` go to `sample` or `epochs`, or with a `length` to `sample_sequences`.
     """
@@ -100,63 +112,114 @@ class ReplayDataset(torch.utils.data.IterableDataset):
         batches: int | None = None,
         epoch: bool = False,
         seed: int | None = None,
+        distributed: bool = True,
         **options: Any,
     ) -> None:
+        self._is_epoch = epoch is not None and true_or_false(epoch, "epoch")
         if epoch and batches is not None:
             raise ArgumentError("batches: an epoch has as many as the store needs")
-        if taken := sorted(options.keys() & {"rng", "part"}):
-            raise ArgumentError(f"{taken[0]}: the dataset sets this for each worker; see `seed`")
-        if isinstance(replay, Replay) and replay._handle.writer is not None:
-            replay.commit()
-        self._path = replay.path if isinstance(replay, Replay) else absolute_path(replay, "replay")
-        self._sampler = replay.sampler if isinstance(replay, Replay) else None
-        self._batch_size = whole_number(batch_size, "batch_size", 1)
+        self._batch_size = whole_number(batch_size, "batch_size", 1, 2**31)
         self._batches = None if batches is None else whole_number(batches, "batches", 0)
         self._seed = None if seed is None else whole_number(seed, "seed", 0, 2**64)
-        self._is_epoch, self._options, self._iterations = epoch, options, 0
-        self._rank, self._ranks = 0, 1
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            self._rank, self._ranks = (
-                torch.distributed.get_rank(),
-                torch.distributed.get_world_size(),
-            )
-        if (batches or 0) % self._ranks:
-            raise ArgumentError(f"batches: {self._ranks} ranks cannot share {batches} equally")
-        if epoch and seed is None and self._ranks > 1:
+        if "fields" in options:  # it may be an iterator, and is used many times
+            options["fields"] = field_names(options["fields"])
+        self._options = options
+        self._iterations = 0
+
+        source = _source_of(replay, self._is_epoch)
+        with source.open(sampler=Uniform()) as reader:
+            reading.check(reader, options, self._is_epoch)
+        self._planner = Planner(source, true_or_false(distributed, "distributed"))
+        self._plan_of_parent = InParent(self._planner.plan)
+        rank = self._planner.rank()
+        self._require_equal_shares(rank)
+        if epoch and seed is None and rank.total > 1:
             raise ArgumentError("seed: distributed ranks need the same one to split an epoch")
-        self._shared = torch.zeros(3, dtype=torch.int64).share_memory_()  # persistent workers too
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next iteration, and makes an epoch cover the ids committed by now."""
-        with opening.open(self._path, "r") as reader:
-            values = whole_number(epoch, "epoch", 0), reader.ids.start, reader.ids.stop
-        self._shared[:] = torch.tensor(values)
+        self._planner.epoch = whole_number(epoch, "epoch", 0)
+        with self._planner.source.open() as reader:
+            self._planner.ids = reader.ids
+        self._worker_set_epoch = torch.utils.data.get_worker_info() is not None
 
     def __iter__(self) -> Iterator[Batch]:
         worker = torch.utils.data.get_worker_info()
-        index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
-        number, start, stop = self._shared.tolist()
+        plan = self._planner.plan() if worker is None else self._plan_of_parent()
+        if self._worker_set_epoch:  # as a dataset that wraps this one may
+            plan = plan._replace(epoch=self._planner.epoch, ids=self._planner.ids)
+        self._require_equal_shares(plan.rank)
         self._iterations += 1
         if self._seed is not None:
-            key = [self._seed, number]
+            key = [self._seed, plan.epoch]
+        elif self._is_epoch and plan.rank.total > 1:
+            warn(
+                "seed: distributed ranks need the same one to split an epoch, so they use 0. Pass "
+                "a seed and call set_epoch to vary the order, or pass distributed=False."
+            )
+            key = [0, plan.epoch]
         elif worker is None:
             key = [int(torch.randint(2**62, ()))]
         else:  # the loader's seed, which all its workers can work out
-            key = [worker.seed - index, self._iterations]
-        part = index * self._ranks + self._rank, workers * self._ranks
-        return self._read(key, part, range(start, stop), threads=4 if worker is None else 1)
+            key = [worker.seed - worker.id, self._iterations]
+        read = self._read_epoch if self._is_epoch else self._read_at_random
+        place = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        return read(plan, key, place, in_worker=worker is not None)
 
-    def _read(
-        self, key: list[int], part: tuple[int, int], ids: range, threads: int
+    def _require_equal_shares(self, rank: Rank) -> None:
+        if (self._batches or 0) % rank.total:
+            raise ArgumentError(
+                f"batches: {rank.total} ranks cannot share {self._batches} equally. With "
+                "distributed=False, each gets them all."
+            )
+
+    def _read_epoch(
+        self, plan: Plan, key: list[int], worker: tuple[int, int], in_worker: bool
     ) -> Iterator[Batch]:
-        size, options = self._batch_size, self._options
-        with opening.open(self._path, "r", sampler=self._sampler, threads=threads) as reader:
-            if self._is_epoch:
-                options = {"ids": ids} | options
-                yield from map(to_torch, reader.epochs(size, rng=key, part=part, **options))
-                return
-            draw: Any = reader.sample_sequences if "length" in options else reader.sample
-            for number in itertools.islice(itertools.count(), part[0], self._batches, part[1]):
-                reader.refresh()
-                yield to_torch(draw(size, rng=np.random.default_rng([*key, number]), **options))
+        options = {"ids": plan.ids, "rng": key} | self._options
+        with self._planner.source.open(in_worker) as reader:
+            batches = reading.share_of_epoch(reader, self._batch_size, options, plan.rank, worker)
+            yield from map(to_torch, batches)
+
+    def _read_at_random(
+        self, plan: Plan, key: list[int], worker: tuple[int, int], in_worker: bool
+    ) -> Iterator[Batch]:
+        index, workers = worker
+        first = index * plan.rank.total + plan.rank.number
+        numbers = itertools.islice(
+            itertools.count(), first, self._batches, workers * plan.rank.total
+        )
+        with closing(self._planner.source.follow(plan.settings, in_worker)) as replays:
+            for number, replay in zip(numbers, replays, strict=False):
+                draw = reading.draw_method(replay, self._options)
+                rng = np.random.default_rng([*key, number])
+                yield to_torch(draw(self._batch_size, rng=rng, **self._options))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_shared" in state:  # as version 0.1.0 pickled it
+            epoch, start, stop = state.pop("_shared").tolist()
+            source = Source(state.pop("_path"), None, state.pop("_sampler"))
+            planner = Planner(source, True, epoch, range(start, stop))
+            state["_planner"] = planner
+            state["_plan_of_parent"] = InParent(planner.plan)
+            state["_worker_set_epoch"] = False
+        self.__dict__.update(state)
+
+
+def _source_of(replay: Replay | str | os.PathLike[str], is_epoch: bool) -> Source:
+    if isinstance(replay, Sampling) and not isinstance(replay, Replay):
+        kind = "a mix" if isinstance(replay, Mix) else "a ShardedReplay"
+        raise CastError(
+            f"replay: a dataset reads one store, and this is {kind}. Make a dataset of each "
+            "store, or draw in the background with mmreplay.Prefetch."
+        )
+    if not isinstance(replay, Replay):
+        return Source(absolute_path(replay, "replay"), None)
+    if is_epoch:  # which uses neither the sampler nor the priorities
+        if is_writer(replay):
+            replay.commit()
+        return Source(replay.path, None)
+    source = Source(replay.path, replay)
+    source.settings()  # the caller may close its reader before the first iteration
+    return source

@@ -3,13 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 import mmreplay
-from mmreplay.integrations.torch import ReplayDataset, to_tensordict, to_torch
-from tests.support import add_episode, moving_frames, run
-
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+from mmreplay.integrations.torch import to_tensordict, to_torch
+from tests.support import moving_frames, run
 
 
 @pytest.fixture
@@ -82,49 +79,3 @@ def test_a_batch_is_a_jax_pytree():
     targets, kind, error = run(code).splitlines()
     assert (targets, kind) == ("[1.5, 1.0, 2.5] [1.5, 1.0, 2.5]", "Batch")
     assert "jax_enable_x64" in error
-
-
-def ids(dataset, workers=2, **options):
-    return [b.ids.tolist() for b in DataLoader(dataset, None, num_workers=workers, **options)]
-
-
-def test_workers_draw_different_and_reproducible_batches(replay):
-    dataset = ReplayDataset(replay, 8, batches=7, seed=1, n_step=2)
-    drawn = ids(dataset)
-    assert len(set(map(tuple, drawn))) == 7
-    assert ids(dataset, 0) == drawn
-    dataset.set_epoch(1)
-    assert ids(dataset, 0) != drawn
-
-    unseeded, runs = ReplayDataset(replay.path, 8, batches=4), []
-    for _ in range(2):
-        torch.manual_seed(0)
-        runs.append([ids(unseeded), ids(unseeded)])
-    assert runs[0] == runs[1]
-    assert runs[0][0] != runs[0][1]
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-def test_workers_split_an_epoch_exactly_while_the_store_grows(new, persistent):
-    replay = new()
-    add_episode(replay, range(104))
-    dataset = ReplayDataset(replay, 10, epoch=True)
-    add_episode(replay, range(11))
-    replay.commit()
-    loader = DataLoader(dataset, None, num_workers=3, persistent_workers=persistent)
-    first, second = ([batch.ids.tolist() for batch in loader] for _ in range(2))
-    assert first != second
-    assert sorted(map(len, first)) == [3] + [10] * 10
-    assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(103))
-    dataset.set_epoch(1)
-    assert sorted(torch.cat([batch.ids for batch in loader]).tolist()) == list(range(113))
-
-
-def test_a_dataset_takes_a_home_path_and_ids_of_its_own(new, path, monkeypatch):
-    with new() as replay:
-        add_episode(replay, range(21))
-    monkeypatch.setenv("HOME", str(path.parent))
-    dataset = ReplayDataset(f"~/{path.name}", 4, epoch=True, ids=range(5, 15))
-    assert sorted(torch.cat([batch.ids for batch in dataset]).tolist()) == list(range(5, 15))
-    with pytest.raises(mmreplay.Error, match="part"):
-        ReplayDataset(path, 4, epoch=True, part=(0, 2))

@@ -1,0 +1,67 @@
+"""A dataset's options, which go to `sample`, `sample_sequences` or `epochs`."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from mmreplay.batch import Batch
+from mmreplay.errors import ArgumentError, EmptyError, warn
+from mmreplay.integrations._torch.plan import Rank
+from mmreplay.replay import Replay
+from mmreplay.sampling.hindsight import Hindsight
+from mmreplay.sampling.options import ViewOptions
+
+Options = dict[str, Any]
+
+
+def draw_method(replay: Replay, options: Options) -> Callable[..., Batch]:
+    return replay.sample_sequences if "length" in options else replay.sample
+
+
+def check(reader: Replay, options: Options, is_epoch: bool) -> None:
+    """Raises what the first batch would, without reading a row or running a user's function."""
+    if taken := sorted(options.keys() & {"rng", "part"}):
+        raise ArgumentError(f"{taken[0]}: the dataset sets this for each worker; see `seed`")
+    trial = dict(options)
+    if callable(trial.get("reward_transform")):
+        del trial["reward_transform"]
+    if isinstance(trial.get("hindsight"), Hindsight) and not (reader.added or is_epoch):
+        del trial["hindsight"]  # its keys can be checked only against a schema
+    ids = trial.get("ids")
+    if (
+        is_epoch
+        and isinstance(ids, range)
+        and ids.stop > reader.added
+        and 0 <= ids.start < ids.stop
+    ):
+        warn(f"ids: the store must have {ids.stop} rows by the first batch, and has {reader.added}")
+        trial["ids"] = range(0, 0, ids.step)
+    with suppress(EmptyError):  # the store may be filled before the first batch
+        if is_epoch:
+            reader.epochs(1, **trial)
+            reader.get([], **_view(trial))
+        else:
+            draw_method(reader, trial)(0, **trial)
+
+
+def share_of_epoch(
+    reader: Replay, size: int, options: Options, rank: Rank, worker: tuple[int, int]
+) -> Iterator[Batch]:
+    """The batches of one rank's `worker`, which is (k, n) for the k-th of its n workers."""
+    index, workers = worker
+    if rank.total == 1 or not options.get("drop_last"):
+        part = index * rank.total + rank.number, workers * rank.total
+        yield from reader.epochs(size, part=part, **options)
+        return
+
+    # A round is one batch for every rank. All workers of all ranks list the same whole rounds of
+    # the ids that can be drawn, without reading the rows, so all ranks get as many batches.
+    ids_only: Options = options | {"fields": ()}
+    rounds = reader.epochs(size * rank.total, **ids_only)
+    for listed in itertools.islice(rounds, index, None, workers):
+        yield reader.get(listed.ids.reshape(rank.total, size)[rank.number], **_view(options))
+
+
+def _view(options: Options) -> Options:
+    return {key: options[key] for key in options.keys() & ViewOptions.__annotations__.keys()}
