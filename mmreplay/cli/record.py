@@ -64,12 +64,13 @@ def record(
     """
     with stop_on_signals() as stop:
         spec = find_spec(env_id)
-        # Ask as a reader first: a writer would apply --capacity before the refusal.
-        with suppress(NotFoundError), mmreplay.open(store, "r") as reader:
-            _require_same_env(reader, spec.id)
-
         copies = min(envs, steps)
         with closing(make_player(spec, copies)) as player:
+            # Ask as a reader first: a writer would apply --capacity before the refusal.
+            with suppress(NotFoundError), mmreplay.open(store, "r") as reader:
+                _require_same_env(reader, spec.id)
+                _require_same_action_scale(reader, player)
+
             schema = {"obs": player.observation_space, "action": player.action_space}
             with mmreplay.open(store, capacity=capacity, seed=seed, schema=schema) as replay:
                 _require_same_env(replay, spec.id)  # again, now that the lock is held
@@ -97,6 +98,12 @@ def _require_same_env(replay: mmreplay.Replay, env_id: str) -> None:
         raise CommandError(
             f"{replay.path} holds play of {source}, not of {env_id}; choose another folder"
         )
+
+
+def _require_same_action_scale(replay: mmreplay.Replay, player: Player) -> None:
+    from mmreplay.integrations import _spaces  # which loads Gymnasium
+
+    _spaces.require_same_action_scale(replay, player.action_space)
 
 
 def _seeds(seed: int | None, added: int) -> tuple[int, int]:

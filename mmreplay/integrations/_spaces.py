@@ -1,14 +1,18 @@
 """What a store is told about the environment that it records."""
 
-from collections.abc import Mapping
-from typing import Any
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from mmreplay.errors import ArgumentError
+from mmreplay.errors import ArgumentError, warn
 from mmreplay.replay import Replay
 from mmreplay.schema import Field
+from mmreplay.values import MAX_FLOAT32
+
+_BOUNDS = ("low", "high", "n", "nvec", "start")
 
 
 def describe(space: Any, name: str) -> dict[str, Any]:
@@ -38,18 +42,101 @@ def _brief(values: Any) -> Any:
 
 
 def introduce(replay: Replay, env_id: str | None, observations: Any, actions: Any) -> None:
-    """Puts the id and the spaces into the metadata, unless the store is of another environment."""
-    about = {
-        "observation_space": describe(observations, "obs"),
-        "action_space": describe(actions, "action"),
-    }
+    """Puts the id and the spaces into the metadata, unless the store is of another environment.
+
+    A space that describes the rows held is never replaced by another.
+    """
     stored = replay.metadata.get("env_id")
     if replay.added and None not in (stored, env_id) and stored != env_id:
         raise ArgumentError(
             f"{replay.path} holds play of {stored!r}, not of {env_id!r}. To mix the two, first "
             'delete replay.metadata["env_id"].'
         )
-    replay.metadata = replay.metadata | about | ({"env_id": env_id} if env_id else {})
+    about = {
+        "observation_space": describe(observations, "obs"),
+        "action_space": describe(actions, "action"),
+    }
+    require_same_action_scale(replay, actions)
+    metadata = dict(replay.metadata)
+    for key, space in about.items():
+        difference = next(_differences(metadata.get(key), space, key), None)
+        if difference is None:
+            metadata[key] = space
+        elif len(replay):
+            warn(
+                f"{replay.path} holds rows of another space, so batches may mix two scales: "
+                f"{difference}. The stored space is kept. If the new one fits all rows, first "
+                f'delete replay.metadata["{key}"].'
+            )
+        else:
+            metadata[key] = space
+            metadata.pop("env_spec", None)  # which was of the old space
+    replay.metadata = metadata | ({"env_id": env_id} if env_id else {})
+
+
+def require_same_action_scale(replay: Replay, actions: Any) -> None:
+    """Refuses Box actions whose bounds are not those of the actions held."""
+    stored = replay.metadata.get("action_space")
+    for difference in _differences(stored, describe(actions, "action"), "action_space"):
+        if difference.is_of_box_bounds and len(replay):
+            raise ArgumentError(
+                f"{replay.path} holds actions on another scale: {difference}. Choose another "
+                "store, or put gymnasium.wrappers.RescaleAction, with the stored bounds, inside "
+                'the recorder. If the scale is the same, delete replay.metadata["action_space"].'
+            )
+
+
+class _Difference(NamedTuple):
+    name: str
+    stored: dict[str, Any]
+    new: dict[str, Any]
+
+    @property
+    def is_of_box_bounds(self) -> bool:
+        are_boxes = self.stored["type"] == self.new["type"] == "Box"
+        return bool(are_boxes and self.stored.get("shape") == self.new["shape"])
+
+    def __str__(self) -> str:
+        return f"{self.name} was {_in_words(self.stored)}, and is now {_in_words(self.new)}"
+
+
+def _differences(stored: Any, new: dict[str, Any], name: str) -> Iterator[_Difference]:
+    """The parts in which two descriptions differ by more than a dtype."""
+    if not isinstance(stored, dict) or "type" not in stored:  # the metadata may hold anything
+        return
+    if stored["type"] != new["type"] or _parts(stored).keys() != _parts(new).keys():
+        yield _Difference(name, stored, new)
+    elif "subspaces" in new:
+        for key, part in _parts(new).items():
+            yield from _differences(_parts(stored)[key], part, f"{name}.{key}")
+    elif stored.get("shape") != new["shape"] or not all(
+        _is_same_bound(stored.get(key), new[key]) for key in _BOUNDS if key in new
+    ):
+        yield _Difference(name, stored, new)
+
+
+def _parts(space: dict[str, Any]) -> dict[Any, Any]:
+    parts = space.get("subspaces")
+    if isinstance(parts, list):
+        return dict(enumerate(parts))
+    return parts if isinstance(parts, dict) else {}
+
+
+def _is_same_bound(stored: Any, new: Any) -> bool:
+    """Compares in float32, and takes its largest number for infinity, as many environments do."""
+    try:
+        bounds = [np.clip(np.array(b, float), -MAX_FLOAT32, MAX_FLOAT32) for b in (stored, new)]
+        return bool((bounds[0].astype(np.float32) == bounds[1].astype(np.float32)).all())
+    except (TypeError, ValueError):
+        return False
+
+
+def _in_words(space: dict[str, Any]) -> str:
+    details = {key: space[key] for key in (*_BOUNDS, "shape") if key in space}
+    if "subspaces" in space:
+        details["keys"] = list(_parts(space))
+    listed = ", ".join(f"{key}={reprlib.repr(value)}" for key, value in details.items())
+    return f"{space['type']}({listed})"
 
 
 def declare(replay: Replay, **fields: tuple[Any, Any]) -> None:

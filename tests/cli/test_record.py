@@ -10,9 +10,11 @@ import gymnasium
 import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
+from gymnasium.envs.registration import EnvSpec
 
 import mmreplay
 from mmreplay.errors import NotFoundError
+from mmreplay.integrations.gymnasium import Record
 from mmreplay.schema import leaves
 
 
@@ -33,7 +35,8 @@ def test_every_stream_is_the_play_of_a_real_environment(cli, store, env_id):
     assert metadata["env_id"] == env_id
     assert np.bincount(batch.streams).tolist() == [211, 211, 210]
     for stream in range(3):
-        env, episodes = gymnasium.make(env_id), 0
+        env = gymnasium.make(EnvSpec.from_json(metadata["env_spec"]))
+        episodes = 0
         obs, _ = env.reset(seed=metadata["env_seed"] + stream)
         for row in np.flatnonzero(batch.streams == stream):
             assert_row(batch.obs, row, obs)
@@ -61,6 +64,7 @@ def test_atari_equals_an_independent_replay(cli, store, env_id, rules, ending, b
     batch, metadata = read(store)
     assert (batch.obs.shape, batch.obs.dtype) == ((701, 4, 84, 84), np.uint8)
     assert batch.reward.max() >= best_reward
+    assert "env_spec" not in metadata  # the registered game has no preprocessing
     for stream in range(2):
         # One game alone, in the other autoreset mode: there, step returns the final observation.
         env = AtariVectorEnv(num_envs=1, reward_clipping=False, autoreset_mode="NextStep", **rules)
@@ -151,6 +155,18 @@ def test_another_environment_is_refused(cli, refusal, contents, store):
     before = contents(store)
     line = refusal("record", "Acrobot-v1", store, "--steps", 5, "--capacity", 2)
     assert "CartPole-v1" in line and "Acrobot-v1" in line
+    assert contents(store) == before
+
+
+def test_another_scale_of_actions_is_refused(refusal, contents, store):
+    with mmreplay.open(store) as replay:
+        env = gymnasium.wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), -1.0, 1.0)
+        env = Record(env, replay)
+        env.reset()
+        for _ in range(5):
+            env.step(env.action_space.sample())
+    before = contents(store)
+    assert "another scale" in refusal("record", "Pendulum-v1", store, "--steps", 5, "--capacity", 2)
     assert contents(store) == before
 
 

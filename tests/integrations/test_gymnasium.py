@@ -92,6 +92,45 @@ class Copying(gymnasium.ObservationWrapper):
         return obs | {"n": obs["n"].copy()}
 
 
+class Bonus(gymnasium.vector.VectorWrapper):
+    """Adds an entry to the info of every step."""
+
+    def step(self, actions):
+        *rest, info = self.env.step(actions)
+        return *rest, info | {"bonus": rest[1] + 0.5}
+
+
+class Greeting(gymnasium.Wrapper):
+    """Has entries in the info of some resets, one of which the steps have as well."""
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return obs, info if options.get("seed") is not None else info | {"prize": 99, "level": 3}
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("kind", ["sync", "async", "list of infos"])
+def test_the_infos_of_vector_wrappers_are_stored_and_those_of_resets_are_not(new, mode, kind):
+    make = AsyncVectorEnv if kind == "async" else SyncVectorEnv
+    inner = make([lambda: Greeting(Copying(Diarist()))] * 3, autoreset_mode=mode)
+    counter = gymnasium.wrappers.vector.RecordEpisodeStatistics(Bonus(inner), 1000)
+    envs = gymnasium.wrappers.vector.DictInfoToList(counter) if kind == "list of infos" else counter
+    replay = new()
+    keys = INFO_KEYS | {"episode": {"r": -1.0}, "bonus": 0.0, "level": 0}
+    envs = RecordVector(envs, replay, info_keys=keys)
+    envs.reset(seed=0)
+    while len(counter.return_queue) < 24:
+        envs.step(np.zeros(3, int))
+    batch = replay.get(replay.ids)
+    ended = batch.terminated | batch.truncated
+    assert batch.extras["episode"]["r"][ended].tolist() == list(counter.return_queue)
+    assert (batch.extras["episode"]["r"][~ended] == -1).all()
+    assert (batch.extras["bonus"] == batch.reward + 0.5).all()
+    assert not batch.extras["level"].any()
+    assert [diary(replay, i) for i in range(3)] == list(inner.get_attr("diary"))
+    envs.close()
+
+
 class Script(gymnasium.Env):
     observation_space, action_space = spaces.Discrete(99), spaces.Discrete(1)
 

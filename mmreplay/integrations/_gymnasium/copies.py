@@ -1,0 +1,49 @@
+"""Copies of observations and actions, which environments and agents may change in place."""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from mmreplay.schema import build
+from mmreplay.values import Ids
+
+
+def copy_of(value: Any) -> Any:
+    return build(value, _copy_leaf)
+
+
+def _copy_leaf(value: Any) -> Any:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().numpy()
+    return value.copy() if isinstance(value, np.ndarray) else deepcopy(value)
+
+
+class Latest:
+    """The latest value of each sub-environment. Where `rows` is None, it means all in order."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.values: Any = None
+
+    def put(self, rows: Ids | None, values: Any) -> None:
+        copy = copy_of(values)
+        self.values = copy if rows is None else self._with_rows(self.values, rows, copy)
+
+    def get(self, rows: Ids | None) -> Any:
+        """What a later `put` of the same rows leaves unchanged."""
+        if rows is None:
+            return self.values
+        return build(self.values, lambda leaf: np.asarray(leaf)[rows])
+
+    def _with_rows(self, held: Any, rows: Ids, values: Any) -> Any:
+        if isinstance(values, dict):
+            return {k: self._with_rows(held and held[k], rows, v) for k, v in values.items()}
+        if isinstance(values, tuple):
+            return tuple(self._with_rows(held and held[i], rows, v) for i, v in enumerate(values))
+        values = np.asarray(values)
+        if held is None:
+            held = np.zeros((self._count, *values.shape[1:]), values.dtype)
+        held = np.require(held, np.promote_types(np.asarray(held).dtype, values.dtype), "W")
+        held[rows] = values
+        return held
