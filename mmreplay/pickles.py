@@ -26,20 +26,47 @@ _LENGTH_BYTES = {
 }
 
 
-class StandIn:
-    """Takes the place of an object of another library. It keeps its attributes and does nothing."""
+# A stand-in runs nothing, so safety does not rest on this list. A file that names one of these is
+# refused all the same, so that its owner learns of it before opening it with `pickle` itself.
+_SUSPECTS = (
+    *("os.", "posix.", "nt.", "subprocess.", "pty.", "shutil.", "socket.", "importlib.", "runpy."),
+    *("builtins.eval", "builtins.exec", "builtins.compile", "builtins.open", "builtins.__import__"),
+)
 
+
+class StandIn:
+    """Takes the place of an object of another library. It keeps its attributes and does nothing.
+
+    It can be called and filled, as a pickle does with a function, a deque or a dict's subclass.
+    """
+
+    module = ""
     kind = ""
     state: Any = None
 
     def __init__(self, *_: object, **__: object) -> None:
         pass
 
+    def __call__(self, *_: object) -> "StandIn":
+        return StandIn()
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    def __setitem__(self, key: object, value: object) -> None:
+        pass
+
+    def append(self, item: object) -> None:
+        pass
+
+    def extend(self, items: object) -> None:
+        pass
+
     def attributes(self) -> dict[Any, Any]:
-        return plain(self.state) if isinstance(self.state, dict) else {}
+        """An object with slots has a pair of dicts as its state."""
+        parts = self.state if isinstance(self.state, tuple) else (self.state,)
+        found = [plain(part) for part in parts[:2] if isinstance(part, dict)]
+        return {name: value for part in found for name, value in part.items()}
 
 
 class _Dtype:
@@ -118,8 +145,13 @@ def _allow_list(allowance: _Allowance) -> dict[str, Callable[..., Any]]:
     }
 
 
+def _stand_in_of(kind: object, *_: object) -> StandIn:
+    """How protocols before 2 make an object."""
+    return kind() if isinstance(kind, type) and issubclass(kind, StandIn) else StandIn()
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], size: int, stand_ins: tuple[str, ...]) -> None:
+    def __init__(self, file: IO[bytes], size: int, stand_ins: bool) -> None:
         super().__init__(file, encoding="latin1")
         # Twice, because a scalar of an old protocol is copied to bytes and then out of them.
         self._allowed, self._stand_ins = _allow_list(_Allowance(2 * size)), stand_ins
@@ -130,13 +162,15 @@ class _Unpickler(pickle.Unpickler):
         full_name = f"{module}.{name}"
         if full_name in self._allowed:
             return partial(self._allowed[full_name])
-        if full_name.startswith(self._stand_ins):
-            return type("StandIn", (StandIn,), {"kind": name})
+        if self._stand_ins and full_name in ("copyreg._reconstructor", "copy_reg._reconstructor"):
+            return partial(_stand_in_of)
+        if self._stand_ins and not full_name.startswith(_SUSPECTS):
+            return type("StandIn", (StandIn,), {"module": module, "kind": name})
         raise ValueError(f"it refers to {full_name!r}, which is not on the allow-list")
 
 
-def load(file: IO[bytes], path: str, stand_ins: tuple[str, ...] = ()) -> Any:
-    """Arrays and plain values, from Python 2 or 3; and a StandIn for names with these prefixes."""
+def load(file: IO[bytes], path: str, stand_ins: bool = False) -> Any:
+    """Arrays and plain values, from Python 2 or 3; with `stand_ins`, a StandIn for all else."""
     try:
         start = file.tell()
         _skim(file)

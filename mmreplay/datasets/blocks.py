@@ -1,5 +1,6 @@
 """What passes between a store and another format."""
 
+import os
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mmreplay.datasets import placeholders
+from mmreplay.datasets.inventory import Inventory
 from mmreplay.errors import FormatError
 from mmreplay.prefetching import Prefetch
 from mmreplay.schema import build, leaves
@@ -76,9 +79,16 @@ class Job:
     total: int | None = None  # transitions, where that is known in advance
     metadata: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # for opening a new store
+    inventory: Inventory = field(default_factory=Inventory)
 
     def note(self, text: str) -> None:
         self.summary._note(text)
+
+    def use_file(self, path: str) -> str:
+        """Returns `path`, and counts it as used. Refuses a pointer in place of the file."""
+        placeholders.require_content(path)
+        self.inventory.use("files", [os.path.relpath(path, self.path)])
+        return path
 
     def fail(self, problem: str) -> FormatError:
         return FormatError(f"{self.path}: {problem}")

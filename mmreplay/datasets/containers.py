@@ -9,14 +9,18 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import numpy as np
 
 from mmreplay import pickles
+from mmreplay.datasets import placeholders
 from mmreplay.datasets.blocks import Job
+from mmreplay.datasets.inventory import Watched
 from mmreplay.errors import FormatError
 from mmreplay.values import Array
+
+Files = dict[str, Callable[[], bytes]]
 
 ZARR_MARKS = (".zgroup", "zarr.json")
 _ZARR_CODECS = {
@@ -31,6 +35,12 @@ MAX_INFLATION = 1100  # deflate cannot shrink anything more
 
 def files_under(folder: str) -> list[str]:
     return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+
+
+def visible_files(folder: str) -> list[str]:
+    """By their names within the folder, without .git and the like, which hold no data."""
+    names = (os.path.relpath(file, folder) for file in files_under(folder))
+    return sorted(name for name in names if f"{os.sep}." not in os.sep + name)
 
 
 @contextmanager
@@ -48,8 +58,45 @@ def hdf5_file(path: str) -> Iterator[Any]:
         yield file
 
 
+class Hollow:
+    """Stands for a member of an HDF5 file that has no values. Only asking for its shape fails."""
+
+    dtype = np.dtype(object)
+
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
+        raise FormatError(self._problem)
+
+
+def hdf5_member(group: Any, name: str) -> Any:
+    """A group, a dataset with values, or else a Hollow."""
+    import h5py
+
+    try:
+        node = group[name]
+    except (KeyError, RuntimeError):  # the second is for links that lead round in a circle
+        link = group.get(name, getlink=True)
+        if isinstance(link, h5py.HardLink):
+            raise
+        problem = "is missing" if link is None else f"is a dangling link to {link.path!r}"
+    else:
+        if isinstance(node, h5py.Group) or getattr(node, "shape", None) is not None:
+            return node
+        problem = "is an empty dataset" if isinstance(node, h5py.Dataset) else "is a named type"
+    path = f"{group.name}/{name}".lstrip("/")
+    return Hollow(f"{group.file.filename}: {path!r} {problem}")
+
+
 def hdf5_tree(node: Any, level: int = 0, visits: Iterator[int] | None = None) -> Any:
     """A dataset; or a group as a dict, or as a tuple where Minari's `_index_N` names say so."""
+    if isinstance(node, Hollow):
+        return node
     visits = visits or itertools.count()  # links can make a tiny file a vast tree
     if level > 16 or next(visits) > _MAX_MEMBERS:
         raise FormatError(
@@ -59,19 +106,31 @@ def hdf5_tree(node: Any, level: int = 0, visits: Iterator[int] | None = None) ->
         if node.external or node.is_virtual:
             raise FormatError(f"{node.file.filename}: {node.name!r} keeps its data in another file")
         return node
-    parts = {key: hdf5_tree(node[key], level + 1, visits) for key in node}
+    keys = [key for key in node if isinstance(key, str)]  # a name that is not UTF-8 comes as bytes
+    parts = {key: hdf5_tree(hdf5_member(node, key), level + 1, visits) for key in keys}
     indexed = [f"_index_{i}" for i in range(len(parts))]
     return tuple(parts[key] for key in indexed) if parts and set(parts) == set(indexed) else parts
 
 
 def numbered(names: Any, prefix: str) -> list[str]:
     """The names that are `prefix` and a number, in the order of the numbers."""
-    found = [name for name in names if re.fullmatch(re.escape(prefix) + "[0-9]+", name)]
+    found = [name for name in map(text, names) if re.fullmatch(re.escape(prefix) + "[0-9]+", name)]
     return sorted(found, key=lambda name: int(name[len(prefix) :]))
 
 
 def text(value: Any) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def is_zip(path: str) -> bool:
+    """By its start. The zipfile module looks near the end, where any data may have the mark."""
+    with open(path, "rb") as file:
+        return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
+
+
+def zip_files(path: str) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        return [info.filename for info in archive.infolist() if not info.is_dir()]
 
 
 def zarr_root_in(names: list[str]) -> str | None:
@@ -85,6 +144,8 @@ def zarr_group(path: str) -> Iterator[Any]:
     import zarr
 
     if os.path.isdir(path):
+        for name in (*ZARR_MARKS, ".zattrs"):
+            placeholders.require_content(os.path.join(path, name))
         yield zarr.open_group(
             zarr.storage.LocalStore(path, read_only=True), mode="r", use_consolidated=False
         )
@@ -98,7 +159,7 @@ def zarr_group(path: str) -> Iterator[Any]:
 
 
 @contextmanager
-def zarr_files(path: str) -> Iterator[dict[str, Callable[[], bytes]]]:
+def zarr_files(path: str) -> Iterator[Files]:
     """A reader for each file of a Zarr folder or zip, by its name within the tree."""
     if os.path.isdir(path):
         yield {os.path.relpath(name, path): partial(_contents, name) for name in files_under(path)}
@@ -177,6 +238,7 @@ class NpyStream:
 @contextmanager
 def npz_arrays(path: str) -> Iterator[dict[str, NpyStream]]:
     """Members are only ever read from the archive, so their names lead nowhere."""
+    placeholders.require_content(path)
     with ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(path))
         limit = MAX_INFLATION * os.path.getsize(path)
@@ -189,3 +251,11 @@ def npz_arrays(path: str) -> Iterator[dict[str, NpyStream]]:
             for info in archive.infolist()
             if info.filename.endswith(".npy")
         }
+
+
+@contextmanager
+def watched_npz_arrays(job: Job, path: str) -> Iterator[dict[str, Watched]]:
+    """The same, with all that the archive holds in the job's inventory."""
+    with npz_arrays(job.use_file(path)) as arrays:
+        job.inventory.see("files", [name for name in zip_files(path) if not name.endswith(".npy")])
+        yield {name: job.inventory.watch(name, array) for name, array in arrays.items()}

@@ -6,17 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.batch import differ
 from mmreplay.datasets import flat
-from mmreplay.datasets.blocks import CUT, Block, Job
+from mmreplay.datasets.blocks import Block, Job
+from mmreplay.datasets.columns import Columns
 from mmreplay.datasets.containers import npz_arrays
 from mmreplay.datasets.lazy import rolled
+from mmreplay.datasets.table import is_numeric, unlike
 from mmreplay.schema import build
+
+_MEMBERS = ("safe", "version", "data", "cache", "next_of", "Nstep")
 
 
 def _load(job: Job) -> dict[str, Any]:
     with npz_arrays(job.path) as arrays:
-        saved = {key: array.whole() for key, array in arrays.items()}
+        saved = {key: array.whole() for key, array in arrays.items() if key in _MEMBERS}
+        job.inventory.see("arrays", [key for key in arrays if key not in _MEMBERS])
     data, cache, next_of, n_step = (
         value[0] if isinstance(value := saved.get(key), list) else value
         for key in ("data", "cache", "next_of", "Nstep")
@@ -40,22 +44,31 @@ def _load(job: Job) -> dict[str, Any]:
 
 
 def read(job: Job) -> Iterator[Block]:
-    table = flat.table_of(job, _load(job))
+    data = _load(job)
+    job.inventory.see("arrays", data)
+    arrays = {k: job.inventory.watch(k, v) if is_numeric(v) else v for k, v in data.items()}
+    table = flat.table_of(job, Columns(job, arrays))
     count = job.total = len(table.terminated)
     if table.next_obs is None or not count:
         job.note("Without next observations, a wrapped buffer's oldest row cannot be found.")
         yield from table.blocks(job)
         return
     ended = table.terminated | table.truncated
-    breaks = differ(table.next_obs, build(table.obs, lambda a: np.roll(a, -1, axis=0))) & ~ended
+    breaks = table.breaks(job).copy()
+    oldest = build(table.obs, lambda array: array[:1])
+    breaks[-1:] = unlike(oldest, build(table.next_obs, lambda array: array[-1:]))
+    breaks &= ~ended
     is_unwrapped, inner = breaks[-1], np.flatnonzero(breaks[:-1])
     is_wrapped = not is_unwrapped and not ended[-1]  # the last slot runs on into the first
+    if is_wrapped and job.max_episode_steps:
+        job.note("Time limits are counted from the first slot, which is in mid-episode.")
     # Where time limits are flagged too, a break without a flag can only be the join.
     if len(inner) == 1 and (is_wrapped or (ended[-1] and table.truncated.any())):
         job.note("The buffer had wrapped; its oldest row is found by the break after the newest.")
         start = int(inner[0]) + 1
         trees = {k: getattr(table, k) for k in ("obs", "action", "reward", "next_obs", "extras")}
-        marks = {k: np.roll(getattr(table, k), -start) for k in ("terminated", "truncated", "ends")}
+        names = ("terminated", "truncated", "ends", "starts")
+        marks = {k: np.roll(getattr(table, k), -start) for k in names}
         trees = {
             k: build(v, lambda a: rolled(a, start, count))
             for k, v in trees.items()
@@ -67,12 +80,6 @@ def read(job: Job) -> Iterator[Block]:
         job.note(
             "The buffer may have wrapped at a row that cannot be found; rows are in slot order."
         )
-    at = 0
     table.starts_episode &= not is_wrapped
-    for block in table.blocks(job):
-        if not is_unwrapped:  # any unflagged break may be the join, and so is no episode start
-            block.first = np.where(
-                np.isin(np.arange(at, at + len(block)), inner + 1), CUT, block.first
-            )
-        at += len(block)
-        yield block
+    table.breaks_start_episodes &= bool(is_unwrapped)  # or else any of them may be the join
+    yield from table.blocks(job)

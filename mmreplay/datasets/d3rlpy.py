@@ -7,7 +7,8 @@ import numpy as np
 
 from mmreplay.datasets import flat
 from mmreplay.datasets.blocks import Block, Job
-from mmreplay.datasets.containers import hdf5_file, hdf5_tree
+from mmreplay.datasets.containers import hdf5_file
+from mmreplay.datasets.hdf5_input import Hdf5Input, hdf5_input
 from mmreplay.datasets.lazy import first_rows
 from mmreplay.datasets.sinks import EpisodeWriter, new_hdf5_file
 from mmreplay.datasets.source import Run, Source
@@ -25,30 +26,34 @@ def is_version_2(file: Any) -> bool:
 
 def read(job: Job) -> Iterator[Block]:
     with hdf5_file(job.path) as file:
-        if is_version_2(file):
-            if job.fields or job.max_episode_steps:
-                raise ArgumentError("`fields` and `max_episode_steps` do not apply to d3rlpy 2")
-            job.note("Truncated and unfinished episodes look alike, and both are marked truncated.")
-            for number in range(int(hdf5_tree(file["num_episodes"])[()])):
-                yield from _episode(file, number).blocks(job)
-            return
-    yield from flat.read(job)
+        is_flat = not is_version_2(file)
+    if is_flat:
+        yield from flat.read(job)
+        return
+    if job.fields or job.max_episode_steps:
+        raise ArgumentError("`fields` and `max_episode_steps` do not apply to d3rlpy 2")
+    job.note("Truncated and unfinished episodes look alike, and both are marked truncated.")
+    with hdf5_input(job, job.path, bookkeeping=[_FINAL_ROW]) as source:
+        source.skip("columns", "version")
+        for number in range(int(source.tree(source.file, "num_episodes")[()])):
+            yield from _episode(source, number).blocks(job)
 
 
-def _episode(file: Any, number: int) -> Table:
+def _episode(source: Hdf5Input, number: int) -> Table:
+    file = source.file
     name, parts = f"observations_{number}", list[Any]()
     while f"{name}_{len(parts)}" in file:
-        parts.append(hdf5_tree(file[f"{name}_{len(parts)}"]))
+        parts.append(source.tree(file, f"{name}_{len(parts)}"))
+    obs = tuple(parts) or source.tree(file, name)
     action, reward, ending = (
-        hdf5_tree(file[f"{k}_{number}"]) for k in ("actions", "rewards", "terminated")
+        source.tree(file, f"{k}_{number}") for k in ("actions", "rewards", "terminated")
     )
-    count, terminated = len(reward) - bool(ending.attrs.get(_FINAL_ROW)), bool(ending[()])
+    terminated = bool(ending[()])
+    count = len(reward) - bool(file[f"terminated_{number}"].attrs.get(_FINAL_ROW))
     if count < len(reward):
         action, reward = first_rows(action, count), first_rows(reward, count)
     ends = last_only(count, terminated), last_only(count, not terminated)
-    return Table(
-        tuple(parts) or hdf5_tree(file[name]), action, reward, *ends, name=f"episode {number}"
-    )
+    return Table(obs, action, reward, *ends, name=f"episode {number}")
 
 
 def write(source: Source, path: str) -> None:
@@ -69,6 +74,8 @@ def _write_episode(source: Source, run: Run, has_final: bool, file: Any, number:
     terminated = bool(source.replay.column("terminated", [run.last])[0])
     # d3rlpy trains on all but the last row of an episode that does not terminate.
     is_padded = bool(has_final and not terminated)
+    if not (has_final or terminated):
+        source.note("d3rlpy does not train on a last step whose successor is unknown.")
     is_nested, length = not isinstance(source.schema["obs"], Leaf), run.length + is_padded
     writer = EpisodeWriter(file)
 

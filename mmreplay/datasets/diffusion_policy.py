@@ -1,78 +1,91 @@
 """The Zarr replay buffers of diffusion-policy."""
 
-import json
-import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mmreplay.datasets import jpeg2000
 from mmreplay.datasets.blocks import Block, Job
-from mmreplay.datasets.containers import zarr_array, zarr_files, zarr_group
+from mmreplay.datasets.inventory import Watched
 from mmreplay.datasets.lazy import ChunkedRows, Lazy
 from mmreplay.datasets.roles import Roles, nested
 from mmreplay.datasets.table import Table, ends_at, flags, is_numeric
+from mmreplay.datasets.zarr_input import ZarrInput, zarr_input
+from mmreplay.values import Array
+
+_ENDS = "meta/episode_ends"
 
 
 def read(job: Job) -> Iterator[Block]:
-    with zarr_group(job.path) as group, zarr_files(job.path) as files:
-        offsets = zarr_array(job, group, "meta/episode_ends")
-        job.require_plausible(offsets)
-        offsets = offsets[:]
-        if (
-            offsets.ndim != 1
-            or offsets.dtype.kind not in "iu"
-            or (np.diff(offsets.astype(int), prepend=0) < 0).any()
-        ):
-            raise job.fail("meta/episode_ends is not a list of increasing row numbers")
+    with zarr_input(job) as source:
+        offsets = _offsets(job, source)
         count = job.total = int(offsets.max(initial=0))
-        arrays = dict(_arrays(job, group, files))
-        job.require_plausible(arrays)
-        for key, array in arrays.items():
-            if array.shape[0] < count:
-                raise job.fail(
-                    f"columns of unequal length: {key!r} has {array.shape[0]} rows, not {count}"
-                )
-            if array.shape[0] > count:
-                job.note("Rows after the last episode's end are left out.")
-        roles = Roles(job, nested({k: _in_chunks(a, count) for k, a in arrays.items()}))
+        roles = Roles(job, nested(_columns(job, source, count)))
         action, reward = roles.take("action", required=True), roles.take("reward")
-        found = [roles.take(role) for role in ("terminated", "truncated")]
-        ends = [np.zeros(count, bool) if a is None else flags(job, a, "flags") for a in found]
+        terminated, truncated = _ends(job, roles, ends_at(offsets, count))
         obs = roles.given("obs") or roles.left
         if not obs:
             raise job.fail("it has no array beside the action")
         if "obs" not in job.fields:
             job.note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
         if reward is None:
-            job.note("The file has no rewards, so all are 0.")
-        last = ends_at(offsets, count)
-        if found[0] is None and found[1] is None:
-            job.note("The file does not say how episodes end, so all are marked truncated.")
+            job.note("No key is the reward, so all are 0.")
         extras = roles.given("extras") or {}
-        yield from Table(
-            obs, action, reward, ends[0], ends[1] | last & ~ends[0], extras=extras
-        ).blocks(job)
+        yield from Table(obs, action, reward, terminated, truncated, extras=extras).blocks(job)
 
 
-def _arrays(job: Job, group: Any, files: jpeg2000.Files) -> Iterator[tuple[str, Any]]:
-    """Listed from the files, because zarr cannot list a group that has an unknown codec."""
-    for name in sorted(files):
-        if not (match := re.fullmatch(r"data/(.+)/(\.zarray|zarr\.json)", name)):
+def _offsets(job: Job, source: ZarrInput) -> Array:
+    array = source.array(_ENDS)
+    job.require_plausible(array)
+    source.use(_ENDS, array)
+    offsets: Array = array[:]
+    if (
+        offsets.ndim != 1
+        or offsets.dtype.kind not in "iu"
+        or (np.diff(offsets.astype(int), prepend=0) < 0).any()
+    ):
+        raise job.fail(f"{_ENDS} is not a list of increasing row numbers")
+    return offsets
+
+
+def _ends(job: Job, roles: Roles, last: Array) -> tuple[Array, Array]:
+    """Which rows terminate and which are truncated, given the last row of each episode."""
+    found = {role: roles.take(role) for role in ("terminated", "truncated")}
+    terminated, truncated = (
+        np.zeros_like(last) if array is None else flags(job, array, role)
+        for role, array in found.items()
+    )
+    terminated = roles.terminations(terminated, truncated)
+    if (last & ~terminated & ~truncated).any():
+        job.note("Where the file does not say how an episode ends, it is marked truncated.")
+    if (~last & (terminated | truncated)).any():
+        job.note("An episode with an end flag before its last step is split there.")
+    return terminated, truncated | last & ~terminated
+
+
+def _columns(job: Job, source: ZarrInput, count: int) -> dict[str, Watched]:
+    """The first `count` rows of each array of numbers under data/."""
+    columns = {}
+    for name, about in source.arrays.items():
+        if not name.startswith("data/") or about.get("dtype") == "|O":
             continue
-        key, about = match[1], json.loads(files[name]())
-        if about.get("node_type") == "group":
+        key = name.removeprefix("data/")
+        array: Any = (
+            jpeg2000.Frames(job, source.files, name, about)
+            if jpeg2000.is_used_by(about)
+            else source.array(name)
+        )
+        if not (is_numeric(array) and array.shape):
             continue
-        if jpeg2000.is_used_by(about):
-            yield key, jpeg2000.Frames(job, files, f"data/{key}", about)
-        elif about.get("dtype") != "|O" and is_numeric(
-            array := zarr_array(job, group, f"data/{key}")
-        ):
-            yield key, array
-        else:
-            job.note(f"{key!r} is left out: it does not hold numbers.")
-
-
-def _in_chunks(array: Any, count: int) -> Lazy:
-    return Lazy((count, *array.shape[1:]), array.dtype, ChunkedRows(array).rows)
+        job.require_plausible(array)
+        if array.shape[0] < count:
+            raise job.fail(
+                f"columns of unequal length: {key!r} has {array.shape[0]} rows, not {count}"
+            )
+        if array.shape[0] > count:
+            job.note("Rows after the last episode's end are left out.")
+        rows = Lazy((count, *array.shape[1:]), array.dtype, ChunkedRows(array).rows)
+        columns[key] = Watched(rows, partial(source.use, name, array))
+    return columns

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay.datasets import unsupported
 from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job
-from mmreplay.datasets.containers import npz_arrays
+from mmreplay.datasets.containers import npz_arrays, watched_npz_arrays
 from mmreplay.datasets.roles import Roles
 from mmreplay.datasets.table import is_numeric
 from mmreplay.schema import build, leaves
 
 _NAME = re.compile(r"([0-9]{8}T[0-9]{6}(?:F[0-9]+)?)-(\w{22})-(\w{22})-([0-9]+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
-_BOOKKEEPING = ("stepid", "id", "reset", "consec", "reward", *_FLAGS)
+_NUMBERING = ("stepid", "id", "consec")
+_BOOKKEEPING = (*_NUMBERING, "reset", "reward", *_FLAGS)
 _LATENTS_AND_LOGS = re.compile(r"(dyn|enc|dec|log)/.*|log_.*|deter|stoch")
 
 
@@ -65,6 +67,8 @@ def _chains(job: Job, chunks: list[_Chunk]) -> Iterator[list[_Chunk]]:
 
 def read(job: Job) -> Iterator[Block]:
     chunks = chunks_in(job.path) if os.path.isdir(job.path) else [_lone_chunk(job.path)]
+    if what := unsupported.episode_file(job.path):
+        raise job.fail(f"it is {what}, which is not supported: its actions line up differently")
     one_hot = _has_one_hot_actions(job, chunks)
     job.note("Each chain of chunks is one stream. Some adapters mark time limits as terminal.")
     for number, chain in enumerate(_chains(job, chunks)):
@@ -76,13 +80,20 @@ def read(job: Job) -> Iterator[Block]:
                 joined = map(np.concatenate, zip(leaves(carried), leaves(rows), strict=True))
                 rows = build(rows, lambda _, joined=joined: next(joined))  # type: ignore[misc]
             carried = build(rows, lambda array: array[-1:])
+            if ((rows["is_last"][:-1] == 0) & (rows["is_first"][1:] != 0)).any():
+                job.note("The last action of an abandoned episode has no outcome, and is lost.")
             block = _transitions(rows, is_new)
             block.stream, is_new = number % kernel.MAX_STREAMS, is_new and len(rows["reward"]) < 2
             yield block
+        if carried is not None and not carried["is_last"].all():
+            job.note(
+                "The last action of a chain that ends mid-episode has no outcome, and is lost."
+            )
 
 
 def _rows(job: Job, chunk: _Chunk) -> dict[str, Any]:
-    with npz_arrays(chunk.path) as arrays:
+    with watched_npz_arrays(job, chunk.path) as arrays:
+        job.inventory.use("arrays", _NUMBERING)
         if missing := [key for key in ("reward", *_FLAGS) if key not in arrays]:
             raise job.fail(f"{os.path.basename(chunk.path)} lacks {missing[0]!r}")
         usable = {

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay import opening
-from mmreplay.datasets import d3rlpy, flat, minari, native
+from mmreplay.datasets import d3rlpy, flat, minari_export, minari_root, native
 from mmreplay.datasets.blocks import Summary
 from mmreplay.datasets.choosing import verdicts
 from mmreplay.datasets.containers import ZARR_MARKS, files_under
@@ -47,6 +47,7 @@ def export_dataset(
     The selections combine: a range of `ids`, `episodes` by their places in `replay.episodes()`,
     a `min_return`, and a seeded `fraction` of the episodes that are left. A writer commits first.
     """
+    given_dest = dest
     dest, keep = absolute_path(dest, "dest"), verdicts(fraction, seed)
     if format is None:
         format = next((f for suffix, f in _SUFFIXES.items() if dest.lower().endswith(suffix)), None)
@@ -56,6 +57,7 @@ def export_dataset(
             )
     summary = Summary(one_of(format, "format", FORMATS))
     version = whole_number(zarr_format, "zarr_format", 2, 3)
+    place = minari_root.place_of(given_dest, format == "minari")
     with _one_commit(replay, dest) as reader:
         _require_replaceable(dest, reader.path, force)
         runs = [run for run in _runs(reader, ids, episodes, min_return) if next(keep)]
@@ -80,6 +82,7 @@ def export_dataset(
                 f"{stage}/new",
                 dest,
                 version,
+                place,
             )
             _require_replaceable(dest, reader.path, force)
             _publish(f"{stage}/new", dest, f"{stage}/old")
@@ -134,14 +137,16 @@ def _runs(reader: Replay, ids: Any, places: Any, min_return: Any) -> Iterator[Ru
                 yield Run(run.stream, inside[0][0], inside[-1][1], sum(part[2] for part in inside))
 
 
-def _write(source: Source, path: str, dest: str, zarr_format: int) -> None:
+def _write(
+    source: Source, path: str, dest: str, zarr_format: int, place: minari_root.Place
+) -> None:
     format = source.summary.format
     if format == "d4rl":
         flat.write_d4rl(source, path)
     elif format == "d3rlpy":
         d3rlpy.write(source, path)
     elif format == "minari":
-        minari.write(source, path, os.path.basename(dest))
+        minari_export.write(source, path, place)
     elif format == "hdf5":
         with Sink.hdf5(path) as sink:
             native.write(source, sink)

@@ -1,39 +1,54 @@
 """Episodes laid end to end in named arrays: D4RL, d3rlpy 1, and plain .npz or HDF5 files."""
 
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from mmreplay.batch import differ
-from mmreplay.datasets import members
+from mmreplay.datasets import grids, members, unsupported
 from mmreplay.datasets.blocks import Block, Job
-from mmreplay.datasets.containers import hdf5_file, hdf5_tree, npz_arrays
-from mmreplay.datasets.roles import Roles, nested
+from mmreplay.datasets.columns import MARKS, Columns
+from mmreplay.datasets.containers import is_zip, watched_npz_arrays
+from mmreplay.datasets.hdf5_input import hdf5_input
+from mmreplay.datasets.roles import nested
 from mmreplay.datasets.sinks import Sink
 from mmreplay.datasets.source import Source
-from mmreplay.datasets.table import Table, ends_at, flags, is_numeric
-from mmreplay.errors import ArgumentError
+from mmreplay.datasets.table import Table, ends_at, flags, is_numeric, unlike
+from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.schema import leaves
 from mmreplay.values import Array
 
+_NEVER_ROWS = ("virtual", "metadata")  # of D4RL
+
 
 @contextmanager
-def _arrays(path: str) -> Iterator[dict[str, Any]]:
-    if zipfile.is_zipfile(path):
-        with npz_arrays(path) as arrays:
+def _arrays(job: Job) -> Iterator[dict[str, Any]]:
+    if is_zip(job.path):
+        with watched_npz_arrays(job, job.path) as arrays:
             yield nested(arrays)
-    else:
-        with hdf5_file(path) as file:
-            tree = {key: hdf5_tree(file[key]) for key in file if key not in ("virtual", "metadata")}
-            yield members.decoded(tree) if members.ENCODED in file.attrs else tree
+        return
+    with hdf5_input(job, job.path, bookkeeping=[members.ENCODED]) as source:
+        file = source.file
+        keys = [key for key in file if isinstance(key, str) and key not in _NEVER_ROWS]
+        if "discrete_action" in keys:
+            source.skip("discrete_action", "version")
+            if "version" not in keys:
+                job.note(
+                    "The file has no 'version', so d3rlpy may have written it before 1.0, when "
+                    "each reward stood one row later. It is read as a file of 1.0."
+                )
+        tree = {key: source.tree(file, key, optional=True) for key in keys}
+        yield members.decoded(tree) if members.ENCODED in file.attrs else tree
 
 
 def read(job: Job) -> Iterator[Block]:
-    with _arrays(job.path) as arrays:
-        table = table_of(job, arrays)
+    with _arrays(job) as arrays, _with_layout_named(job, arrays):
+        columns = Columns(job, arrays)
+        if grids.is_episodes_by_steps(job, columns):
+            yield from grids.blocks(job, columns)
+            return
+        table = table_of(job, columns)
         job.total = len(table.terminated)
         for block in table.blocks(job):
             if table.next_obs is not None and _runs_on_after_an_end(block):
@@ -44,52 +59,98 @@ def read(job: Job) -> Iterator[Block]:
             yield block
 
 
+@contextmanager
+def _with_layout_named(job: Job, arrays: dict[str, Any]) -> Iterator[None]:
+    """Keys alone prove nothing, so a file is not refused for looking like another library's."""
+    layout = unsupported.layout_of(arrays)
+    try:
+        yield
+    except (ArgumentError, FormatError) as error:
+        if layout is None:
+            raise
+        raise type(error)(f"{str(error).removesuffix('.')}. {layout}") from error
+    if layout is not None:
+        job.note(f"{layout} Here, each row is read as one transition.")
+
+
 def _runs_on_after_an_end(block: Block) -> bool:
     ends = np.flatnonzero((block.terminated | block.truncated)[:-1])
-    return bool(len(ends)) and not differ(block.rows(ends + 1).obs, block.rows(ends).next_obs).all()
+    return bool(len(ends)) and not unlike(block.rows(ends + 1).obs, block.rows(ends).next_obs).all()
 
 
-def table_of(job: Job, arrays: dict[str, Any]) -> Table:
-    roles = Roles(job, arrays)
-    obs, action = roles.take("obs", required=True), roles.take("action", required=True)
-    reward = roles.take("reward", required="reward" not in job.fields)
-    if reward is None:
-        job.note("No key is the reward, so all are 0.")
-    next_obs = roles.take_next_obs()
-    found = {role: roles.take(role) for role in ("terminated", "truncated", "ends", "starts")}
-    job.require_plausible(action)
-    count = next((a.shape[0] for a in leaves(action) if a.shape), 0)
-    found["ends"] = _ends_as_flags(job, found["ends"], count)
-    marks = {k: np.zeros(count, bool) if v is None else flags(job, v, k) for k, v in found.items()}
-    for role, values in marks.items():
-        if len(values) != count:
-            raise job.fail(
-                f"columns of unequal length: {role} has {len(values)} rows, and action {count}"
-            )
-
-    terminated = marks["terminated"]
-    if roles.terminated_is_done and terminated[marks["truncated"]].all():
-        terminated = terminated & ~marks["truncated"]
+def table_of(job: Job, columns: Columns) -> Table:
+    grids.name_shared_axes(job, columns)
+    count = next((a.shape[0] for a in leaves(columns.action) if a.shape), 0)
+    marks = _marks(job, columns, count)
+    terminated = _terminations(job, columns, marks)
     truncated = marks["truncated"] | marks["ends"] & ~terminated
     ends = np.append(marks["starts"][1:], False)[:count]
-    tells_timeouts = any(found[role] is not None for role in ("truncated", "ends", "starts"))
-    extras = _extras(job, roles, count, next_obs)
-    table = Table(obs, action, reward, terminated, truncated, next_obs, ends, extras)
-    table.starts_episode = found["starts"] is None or bool(marks["starts"][:1].all())
+    table = Table(
+        columns.obs,
+        columns.action,
+        columns.reward,
+        terminated,
+        truncated,
+        columns.next_obs,
+        ends,
+        columns.extras((count,)),
+        starts_episode="starts" not in columns.marks or bool(marks["starts"][:1].all()),
+        starts=marks["starts"],
+        breaks_start_episodes=not (truncated.any() or "starts" in columns.marks),
+    )
+    has_next_obs = columns.next_obs is not None
     if job.max_episode_steps:
-        ended = terminated | truncated | ends | (next_obs is not None and table.breaks(job))
+        ended = terminated | truncated | ends | (has_next_obs and table.breaks(job))
         table.truncated |= _time_limits(ended, job.max_episode_steps) & ~terminated
-    elif not tells_timeouts:
-        if next_obs is None and (job.summary.format == "d4rl" or not terminated.any()):
+    elif not columns.marks.keys() - {"terminated"}:
+        if not has_next_obs and (job.summary.format == "d4rl" or not terminated.any()):
             raise ArgumentError(
                 f"{job.path} has neither timeouts nor next observations, so nothing shows where "
                 "its episodes end. Pass the environment's time limit as `max_episode_steps`."
             )
-        note = "The file does not mark time limits; `max_episode_steps` can."
-        if next_obs is not None:
-            note += " An episode starts wherever obs is not the last next_obs."
-        job.note(note)
+        job.note("The file does not mark time limits; `max_episode_steps` can.")
+    if not has_next_obs and job.summary.format in ("arrays", "cpprb"):
+        job.note("No key is next_obs, so the rows are taken to be in the order of time.")
     return table
+
+
+def _marks(job: Job, columns: Columns, count: int) -> dict[str, Array]:
+    """A flag for each row and each of the roles, also those that no key has."""
+    marks = {role: np.zeros(count, bool) for role in MARKS}
+    for role, array in columns.marks.items():
+        marks[role] = flags(
+            job, _ends_as_flags(job, array, count) if role == "ends" else array, role
+        )
+        if len(marks[role]) != count:
+            raise job.fail(
+                f"columns of unequal length: {role} has {len(marks[role])} rows, and action {count}"
+            )
+    return marks
+
+
+def _terminations(job: Job, columns: Columns, marks: dict[str, Array]) -> Array:
+    keys = columns.roles.keys
+    if "terminated" not in columns.marks:
+        job.note("No key says which steps terminate, so none does; `fields` can name one.")
+        return marks["terminated"]
+    terminated = columns.roles.terminations(marks["terminated"], marks["truncated"])
+    early: Array = terminated & ~(marks["ends"] | np.append(marks["starts"][1:], True))
+    boundaries = keys["ends"] + keys["starts"]
+    if boundaries and early.any():
+        seen = (
+            f"{keys['terminated'][0]!r} is set on {np.count_nonzero(early):,} of the rows where "
+            f"{boundaries[0]!r} ends no episode."
+        )
+        if boundaries[0].lower() == "episode_terminals" and marks["ends"].any():
+            job.note(f"{seen} As in d3rlpy 1, those flags are ignored, and the episodes go on.")
+            return terminated & ~early
+        job.note(f"{seen} Each of those ends one too.")
+    if columns.next_obs is None and (terminated[1:] & terminated[:-1]).any():
+        job.note(
+            "Some terminations directly follow another, as in AntMaze. Each is read as an episode "
+            "of one step."
+        )
+    return terminated
 
 
 def _ends_as_flags(job: Job, ends: Any, count: int) -> Any:
@@ -114,25 +175,6 @@ def _time_limits(ends: Array, limit: int) -> Array:
     rows = np.arange(len(ends))
     starts = np.maximum.accumulate(np.where(np.append(True, ends[:-1])[: len(ends)], rows, 0))
     return (rows - starts + 1) % limit == 0  # type: ignore[no-any-return]
-
-
-def _extras(job: Job, roles: Roles, count: int, next_obs: Any) -> dict[str, Any]:
-    if "extras" in job.fields:
-        return roles.given("extras") or {}
-    infos = roles.left.get("infos")
-    is_apart = isinstance(infos, dict) and not infos.keys() & roles.left.keys()
-    infos = roles.left.pop("infos") if is_apart else {}
-    used = {id(array) for role in job.fields for array in leaves(roles.given(role))}
-    used |= {id(array) for array in leaves(next_obs)}
-    extras = {}
-    for key, tree in (roles.left | infos).items():
-        if any(id(array) in used for array in leaves(tree)) or not list(leaves(tree)):
-            continue
-        if all(is_numeric(array) and array.shape[:1] == (count,) for array in leaves(tree)):
-            extras[key] = tree
-        else:
-            job.note(f"{key!r} is left out: it is not a number or array for each row.")
-    return extras
 
 
 def write_d4rl(source: Source, path: str) -> None:

@@ -1,22 +1,35 @@
 """The formats that can be imported, and recognising one from its content."""
 
 import os
-import zipfile
+import pickle
 
 from mmreplay.datasets import (
     cpprb,
     d3rlpy,
     diffusion_policy,
     dopamine,
+    dopamine_checkpoints,
     dreamer,
     flat,
     minari,
     native,
+    placeholders,
     robomimic,
     sb3,
+    unsupported,
 )
 from mmreplay.datasets.blocks import Reader
-from mmreplay.datasets.containers import ZARR_MARKS, hdf5_file, zarr_group, zarr_root_in
+from mmreplay.datasets.containers import (
+    ZARR_MARKS,
+    hdf5_file,
+    hdf5_member,
+    is_zip,
+    numbered,
+    visible_files,
+    zarr_group,
+    zarr_root_in,
+    zip_files,
+)
 from mmreplay.datasets.roles import ROLES
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.storage.claim import has_store
@@ -35,6 +48,7 @@ READERS: dict[str, Reader] = {
     "cpprb": cpprb.read,
     "arrays": flat.read,
 }
+_NAMES = ", ".join(READERS)
 TAKE_TIME_LIMITS = ("d4rl", "d3rlpy", "cpprb", "arrays")
 FREE_ROLES = dict.fromkeys(TAKE_TIME_LIMITS, ROLES) | {
     "robomimic": ("obs", "next_obs", "action", "reward", "extras"),
@@ -44,37 +58,71 @@ FREE_ROLES = dict.fromkeys(TAKE_TIME_LIMITS, ROLES) | {
 
 
 def recognise(path: str) -> str:
-    if dopamine.folder_of(path):
+    container = _container(path)
+    if container is None:
+        require_supported(path)
+        hint = ". If it holds datasets, import each by itself" if os.path.isdir(path) else ""
+        raise FormatError(f"{path} is in none of the formats that can be imported: {_NAMES}{hint}")
+    if container == "zarr":
+        return _zarr_kind(path)
+    if container == "hdf5":
+        return _hdf5_kind(path)
+    if container == "npz":
+        return _npz_kind(path, {name.removesuffix(".npy") for name in zip_files(path)})
+    return container
+
+
+def require_supported(path: str) -> None:
+    """Refuses, by name, what is known to be something that cannot be imported."""
+    if _container(path) is not None:
+        return
+    if has_store(path):
+        raise FormatError(f"{path} is a store already; `mmreplay snapshot` copies one")
+    if os.path.isdir(path):
+        what = unsupported.by_marks(path)
+        if what is None:
+            files = [os.path.join(path, name) for name in visible_files(path)]
+            for file in files:
+                placeholders.require_content(file)
+            what = unsupported.by_contents(path, files)
+    elif is_zip(path):
+        what = unsupported.by_members(zip_files(path))
+    else:
+        what = unsupported.by_signature(path) or unsupported.by_appearance(path)
+    if what:
+        raise FormatError(
+            f"{path} is {what}. That is not supported, and is in none of the formats that can be "
+            f"imported: {_NAMES}"
+        )
+
+
+def _container(path: str) -> str | None:
+    """The format, or the kind of file that holds it, as far as names and first bytes tell."""
+    placeholders.require_content(path)
+    if dopamine_checkpoints.folder_of(path):
         return "dopamine"
     if os.path.isdir(path):
-        if any(os.path.exists(os.path.join(path, mark)) for mark in ZARR_MARKS):
-            return _zarr_kind(path)
+        if any(os.path.lexists(os.path.join(path, mark)) for mark in ZARR_MARKS):
+            return "zarr"
         if dreamer.chunks_in(path):
             return "dreamer"
-        if minari.data_folder(path):  # last, since any folder may have a metadata.json
-            return "minari"
-        if has_store(path):
-            raise FormatError(f"{path} is a store already; `mmreplay snapshot` copies one")
-    elif minari.data_folder(path):
+        # Last, since any folder may have a metadata.json.
+        return "minari" if minari.data_folder(path) and not unsupported.by_marks(path) else None
+    if minari.data_folder(path):
         return "minari"
-    else:
-        import h5py
+    if is_zip(path):
+        names = zip_files(path)
+        if zarr_root_in(names) is not None:
+            return "zarr"
+        return "npz" if any(name.endswith(".npy") for name in names) else None
+    if unsupported.by_signature(path):  # HDF5 would find a file inside a tar, and miss the others
+        return None
+    import h5py
 
-        with open(path, "rb") as file:
-            start = file.read(2)
-        if h5py.is_hdf5(path):
-            return _hdf5_kind(path)
-        if start == b"PK":
-            with zipfile.ZipFile(path) as archive:
-                names = archive.namelist()
-            if zarr_root_in(names) is not None:
-                return _zarr_kind(path)
-            return _npz_kind(path, {name.removesuffix(".npy") for name in names})
-        if start[:1] == b"\x80":
-            return "sb3"
-    raise FormatError(
-        f"{path} is in none of the formats that can be imported: {', '.join(READERS)}"
-    )
+    if h5py.is_hdf5(path):
+        return "hdf5"
+    with open(path, "rb") as file:
+        return "sb3" if file.read(1) == pickle.PROTO else None
 
 
 def _npz_kind(path: str, keys: set[str]) -> str:
@@ -83,6 +131,8 @@ def _npz_kind(path: str, keys: set[str]) -> str:
     if dreamer.is_chunk(path, keys):
         return "dreamer"
     if {"is_first", "is_last", "is_terminal"} <= keys and not any("next" in key for key in keys):
+        if unsupported.episode_file(path):
+            return "dreamer"  # which says why it cannot read one of DreamerV2
         raise ArgumentError(
             f"{path} does not show how its rows line up. Pass `format`: dreamer if a row has the "
             "reward and flags that came with its observation, or arrays if it is one transition."
@@ -102,8 +152,8 @@ def _hdf5_kind(path: str) -> str:
             return "hdf5"
         if d3rlpy.is_version_2(file) or "episode_terminals" in keys:
             return "d3rlpy"
-        if hasattr(file.get("data"), "keys") and any(k.startswith("demo_") for k in file["data"]):
+        if hasattr(data := hdf5_member(file, "data"), "keys") and numbered(data, "demo_"):
             return "robomimic"
         is_d4rl = {"observations", "actions", "rewards", "terminals"} <= keys
-        is_images = is_d4rl and getattr(file["observations"], "dtype", None) == "u1"
+        is_images = is_d4rl and getattr(hdf5_member(file, "observations"), "dtype", None) == "u1"
         return "d4rl" if is_d4rl and ("timeouts" in keys or not is_images) else "arrays"

@@ -14,10 +14,10 @@ import numpy as np
 
 from mmreplay import kernel, opening, state
 from mmreplay.batch import differ
-from mmreplay.datasets import formats
+from mmreplay.datasets import formats, placeholders
 from mmreplay.datasets.blocks import FOLLOWS, START, Block, Job, Summary, ahead
 from mmreplay.datasets.choosing import verdicts
-from mmreplay.datasets.containers import files_under
+from mmreplay.datasets.containers import files_under, visible_files
 from mmreplay.datasets.roles import ROLES
 from mmreplay.errors import ArgumentError, Error, ExistsError, FormatError, NotFoundError
 from mmreplay.progress import progress
@@ -51,6 +51,8 @@ def import_dataset(
     path, dest = absolute_path(source, "source"), absolute_path(dest, "dest")
     keep = verdicts(fraction, seed)
     if not os.path.exists(path):
+        if placeholders.is_in_annex(path):
+            raise NotFoundError(errno.ENOENT, f"{os.fsdecode(source)} is {placeholders.ANNEX}")
         raise NotFoundError(errno.ENOENT, f"{path} does not exist")
     if not (os.path.isfile(path) or os.path.isdir(path)):
         raise FormatError(f"{path} is neither a file nor a folder; a pipe cannot be imported")
@@ -59,7 +61,10 @@ def import_dataset(
     if has_store(dest) and not (append or force):
         raise ExistsError(errno.EEXIST, f"{dest} is a store already; pass `append` or `force`")
     with _blamed_on(path):
-        format = formats.recognise(path) if format is None else format
+        if format is None:
+            format = formats.recognise(path)
+        else:
+            formats.require_supported(path)
     job = _job(path, one_of(format, "format", tuple(formats.READERS)), fields, max_episode_steps)
 
     with closing(ahead(_read(job), 4)) as read:
@@ -73,6 +78,7 @@ def import_dataset(
             _destination(job, first, dest, append, force) as replay,
             progress(job.total, "importing", " transitions") as advance,
         ):
+            _name_unused_metadata(job, replay)
             for block in itertools.chain([first], blocks):
                 replay._handle.write(partial(_store, replay, block, job.summary))
                 advance(len(block))
@@ -92,7 +98,19 @@ def _job(path: str, format: str, fields: Any, limit: Any) -> Job:
     files = files_under(path)
     size = sum(os.path.getsize(file) for file in files or [path] if os.path.isfile(file))
     limit = None if limit is None else whole_number(limit, "max_episode_steps", 1)
-    return Job(path, Summary(format), fields, limit, size)
+    job = Job(path, Summary(format), fields, limit, size)
+    job.inventory.see("files", visible_files(path))
+    return job
+
+
+def _name_unused_metadata(job: Job, replay: Replay) -> None:
+    """A store that is appended to keeps its own."""
+    offered = state.copy_of_metadata(job.metadata)
+    # Compared as text, so that a NaN equals itself.
+    if lost := [k for k, value in offered.items() if repr(replay.metadata.get(k)) != repr(value)]:
+        job.note(
+            f"The store keeps its metadata, so this is left out: {', '.join(map(repr, lost))}."
+        )
 
 
 @contextmanager
@@ -114,6 +132,8 @@ def _blamed_on(path: str) -> Iterator[None]:
 def _read(job: Job) -> Generator[Block, None, None]:
     with _blamed_on(job.path):
         yield from formats.READERS[job.summary.format](job)
+    for note in job.inventory.notes():
+        job.note(note)
 
 
 def _some_episodes(blocks: Iterator[Block], keep: Iterator[bool]) -> Iterator[Block]:

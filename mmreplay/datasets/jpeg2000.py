@@ -1,15 +1,13 @@
 """Zarr v2 arrays of JPEG 2000 frames, as diffusion-policy's image caches are, read with Pillow."""
 
 import io
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mmreplay.datasets.blocks import Job
+from mmreplay.datasets.containers import Files
 from mmreplay.values import Array
-
-Files = dict[str, Callable[[], bytes]]
 
 
 def is_used_by(about: dict[str, Any]) -> bool:

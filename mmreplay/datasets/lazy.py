@@ -20,11 +20,11 @@ class Lazy:
         return self._read(rows.start, rows.stop)
 
 
-def rolled(array: Array, start: int, count: int) -> Lazy:
+def rolled(array: Any, start: int, count: int) -> Lazy:
     """`count` rows of a ring, from `start` on."""
 
     def read(low: int, high: int) -> Array:
-        return array[np.arange(start + low, start + high) % len(array)]
+        return np.asarray(array[np.arange(start + low, start + high) % len(array)])
 
     return Lazy((count, *array.shape[1:]), array.dtype, read)
 

@@ -4,15 +4,23 @@ import importlib
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from mmreplay.datasets.blocks import Job
 from mmreplay.datasets.containers import numbered
-from mmreplay.datasets.minari_values import after_reset, common_infos, jpegs
+from mmreplay.datasets.minari_spaces import shape_of
+from mmreplay.datasets.minari_values import (
+    EPISODE_BOOKKEEPING,
+    common_infos,
+    infos_of_steps,
+    jpegs,
+)
 from mmreplay.datasets.table import Table
 from mmreplay.errors import needs
+
+_COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
 
 
 def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Table]:
@@ -23,8 +31,14 @@ def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Ta
     if None in spaces:
         raise job.fail("its metadata.json lacks the spaces, which alone have the shapes")
 
+    def part(name: str) -> IO[bytes]:
+        path = job.use_file(f"{folder}/{name}/part-0.{kind}")
+        if not os.path.exists(path):
+            raise job.fail(f"episode {name} lacks its part-0.{kind}")
+        return open(path, "rb")
+
     def load(name: str, only_infos: bool = False) -> Any:
-        with open(f"{folder}/{name}/part-0.{kind}", "rb") as file:
+        with part(name) as file:
             if kind == "parquet":
                 table = library.ParquetFile(file).read(["infos"] if only_infos else None)
             else:
@@ -36,7 +50,7 @@ def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Ta
         return table
 
     def reward_dtype(name: str) -> Any:
-        with open(f"{folder}/{name}/part-0.{kind}", "rb") as file:
+        with part(name) as file:
             schema = (
                 library.open_file(file).schema if kind == "arrow" else library.read_schema(file)
             )
@@ -46,7 +60,7 @@ def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Ta
     # Rewards alone are not cast to a space, so their dtype can change between episodes.
     widest = np.result_type(np.float32, *set(map(reward_dtype, names)))
     tables = (load(name, only_infos=True) for name in names)
-    infos = common_infos(job, ((_infos(table), len(table) - 1) for table in tables))
+    infos = common_infos((_infos(table), len(table) - 1) for table in tables)
     for name in names:
         table = load(name)
         steps = table.slice(0, _steps(job, f"{folder}/{name}", len(table)))
@@ -56,7 +70,10 @@ def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Ta
             _values(job, steps[key].combine_chunks(), {"type": "Discrete"})
             for key in ("rewards", "terminations", "truncations")
         )
-        extras = after_reset(_infos(table), infos) if infos else {}
+        offered = _infos(table)
+        extras = infos_of_steps(job, offered, infos, len(steps))
+        job.inventory.see("arrays", [key for key in table.column_names if key not in _COLUMNS])
+        job.inventory.see("arrays", [f"infos/{key}" for key in offered if key not in infos])
         ends = terminated != 0, truncated != 0
         yield Table(
             obs, action, reward.astype(widest), *ends, extras=extras, name=f"episode {name}"
@@ -66,9 +83,12 @@ def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Ta
 def _steps(job: Job, folder: str, rows: int) -> int:
     """The last row is padding, unless the episode was stored without its final observation."""
     steps = max(0, rows - 1)
-    if os.path.exists(f"{folder}/metadata.json"):
-        with open(f"{folder}/metadata.json", encoding="utf-8-sig") as file:
-            steps = int(json.load(file).get("total_steps", steps))
+    if os.path.lexists(f"{folder}/metadata.json"):
+        with open(job.use_file(f"{folder}/metadata.json"), encoding="utf-8-sig") as file:
+            about = json.load(file)
+        steps = int(about.get("total_steps", steps))
+        others = [k for k, v in about.items() if k not in EPISODE_BOOKKEEPING and v is not None]
+        job.inventory.see("attributes", others, owner=f"episode {os.path.basename(folder)}")
     if steps not in (rows - 1, rows):
         raise job.fail(f"episode {os.path.basename(folder)} has {rows} rows for {steps} steps")
     return steps
@@ -82,11 +102,7 @@ def _values(job: Job, column: Any, space: dict[str, Any]) -> Any:
         return tuple(_values(job, column.field(str(i)), part) for i, part in enumerate(parts))
     if kind == "Text":
         return None
-    shape = {"Discrete": (), "MultiDiscrete": np.shape(space.get("nvec", ()))}.get(kind)
-    if shape is None:
-        shape = tuple(
-            np.atleast_1d(space["n"]).tolist() if kind == "MultiBinary" else space["shape"]
-        )
+    shape = shape_of(space)
     if "binary" in str(column.type):
         return jpegs(job, column.to_pylist(), shape)
     values = _array(column, shape)
@@ -106,7 +122,8 @@ def _array(column: Any, shape: tuple[int, ...]) -> Any:
 def _infos(table: Any) -> Any:
     if "infos" not in table.column_names:
         return {}
-    return _info(table["infos"].combine_chunks(), table.schema.field("infos"))
+    infos = _info(table["infos"].combine_chunks(), table.schema.field("infos"))
+    return infos if isinstance(infos, dict) else {}
 
 
 def _info(column: Any, field: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,12 @@ from mmreplay.datasets.lazy import Lazy
 from mmreplay.datasets.table import is_numeric
 from mmreplay.schema import build, leaves
 from mmreplay.values import Array
+
+# What Minari says of each episode that only repeats its rows.
+EPISODE_BOOKKEEPING = (
+    *("id", "total_steps"),
+    *("rewards_sum", "rewards_mean", "rewards_std", "rewards_min", "rewards_max"),
+)
 
 
 def jpegs(job: Job, rows: Any, shape: tuple[int, ...]) -> Lazy:
@@ -50,7 +57,7 @@ def without_text(job: Job, tree: Any) -> Any:
     return {key: without_text(job, part) for key, part in tree.items() if key not in texts}
 
 
-def common_infos(job: Job, episodes: Iterable[tuple[Any, int]]) -> dict[str, Any]:
+def common_infos(episodes: Iterable[tuple[Any, int]]) -> dict[str, Any]:
     """The infos that are numbers of one shape at every step, each as a tree of its dtypes.
 
     `episodes` gives each one's infos and number of steps.
@@ -58,39 +65,45 @@ def common_infos(job: Job, episodes: Iterable[tuple[Any, int]]) -> dict[str, Any
     common: dict[str, Any] | None = None
     shapes: dict[str, Any] = {}
     for infos, steps in episodes:
-        here = {
-            key: tree
-            for key, tree in infos.items()
-            if {a.shape[:1] if is_numeric(a) else None for a in leaves(tree)} == {(steps + 1,)}
-        }
+        here = {key: tree for key, tree in infos.items() if _covers(tree, steps)}
         if common is None:
             shapes = build(here, lambda array: array.shape[1:])
             common = build(here, lambda array: array.dtype)
-        offered = {*infos, *common}
         common = {
             key: _promoted(dtypes, here[key])
             for key, dtypes in common.items()
             if key in here and build(here[key], lambda array: array.shape[1:]) == shapes[key]
         }
-        if len(common) < len(offered):
-            job.note("Infos that are not numbers at every step are left out.")
         if not common:
             break
     return common or {}
+
+
+def _covers(tree: Any, steps: int) -> bool:
+    """Older datasets have no row for the reset, and so do keys that only a step returned."""
+    lengths = {array.shape[:1] if is_numeric(array) else None for array in leaves(tree)}
+    return bool(lengths) and lengths <= {(steps,), (steps + 1,)}
 
 
 def _promoted(dtypes: Any, tree: Any) -> Any:
     return _paired(dtypes, tree, lambda dtype, array: np.promote_types(dtype, array.dtype))
 
 
-def after_reset(infos: Any, dtypes: dict[str, Any]) -> Any:
+def infos_of_steps(
+    job: Job, infos: Any, dtypes: dict[str, Any], steps: int, has_dummy_resets: bool = False
+) -> dict[str, Any]:
     """The common infos, without the row that came from the reset."""
 
-    def rows(dtype: Any, array: Any) -> Lazy:
-        shape = (array.shape[0] - 1, *array.shape[1:])
-        return Lazy(shape, dtype, lambda low, high: array[low + 1 : high + 1].astype(dtype))
+    def rows(key: str, dtype: Any, array: Any) -> Lazy:
+        skip = array.shape[0] - steps
+        if not skip:
+            job.note(f"The info {key!r} has no row for the reset; row t is taken to be step t's.")
+        elif not has_dummy_resets:
+            job.note("Infos are kept as each step returned them, without those of the resets.")
+        shape = (steps, *array.shape[1:])
+        return Lazy(shape, dtype, lambda low, high: array[low + skip : high + skip].astype(dtype))
 
-    return _paired(dtypes, infos, rows)
+    return {key: _paired(tree, infos[key], partial(rows, key)) for key, tree in dtypes.items()}
 
 
 def _paired(model: Any, tree: Any, make: Any) -> Any:

@@ -13,16 +13,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mmreplay import schema as schemas
 from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows
-from mmreplay.datasets.containers import (
-    hdf5_file,
-    hdf5_tree,
-    text,
-    zarr_array,
-    zarr_group,
-)
+from mmreplay.datasets.containers import text
+from mmreplay.datasets.hdf5_input import hdf5_input
 from mmreplay.datasets.lazy import ChunkedRows
 from mmreplay.datasets.sinks import Sink
 from mmreplay.datasets.source import Source
+from mmreplay.datasets.zarr_input import ZarrInput, zarr_input
 from mmreplay.sampling import samplers
 from mmreplay.sampling.priorities import JOURNAL
 from mmreplay.schema import Leaf, build, leaves, transition_bytes
@@ -133,19 +129,23 @@ def write(source: Source, sink: Sink) -> None:
 
 
 def read_hdf5(job: Job) -> Iterator[Block]:
-    with hdf5_file(job.path) as file:
-        yield from _read(job, file.attrs, lambda name: hdf5_tree(file[name]))
+    with hdf5_input(job, job.path, bookkeeping=[ATTRIBUTE]) as source:
+        source.skip("id")  # a store numbers its rows itself
+        yield from _read(job, source.file.attrs, partial(source.tree, source.file))
 
 
 def read_zarr(job: Job) -> Iterator[Block]:
-    with zarr_group(job.path) as group:
-        yield from _read(job, group.attrs, partial(_whole_zarr_array, job, group))
+    with zarr_input(job) as source:
+        job.inventory.use("attributes", [ATTRIBUTE])
+        job.inventory.use("arrays", ["id"])
+        yield from _read(job, source.group.attrs, partial(_whole_zarr_array, job, source))
 
 
-def _whole_zarr_array(job: Job, group: Any, name: str) -> Any:
+def _whole_zarr_array(job: Job, source: ZarrInput, name: str) -> Any:
     """Zarr reads a missing chunk as zeros. An export writes every chunk, so none may be."""
-    array = zarr_array(job, group, name)
+    array = source.array(name)
     job.require_plausible(array)
+    source.use(name, array)
     if array.size and array.nchunks_initialized < array.nchunks:
         raise job.fail(f"{name!r} has only {array.nchunks_initialized} of {array.nchunks} chunks")
     return array

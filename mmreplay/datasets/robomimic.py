@@ -6,27 +6,30 @@ from typing import Any
 
 from mmreplay.batch import differ
 from mmreplay.datasets.blocks import Block, Job
-from mmreplay.datasets.containers import hdf5_file, hdf5_tree, numbered, text
+from mmreplay.datasets.containers import numbered, text
+from mmreplay.datasets.hdf5_input import hdf5_input
 from mmreplay.datasets.roles import Roles
-from mmreplay.datasets.table import Table, flags, last_only
+from mmreplay.datasets.table import Table, first_only, flags, last_only
 from mmreplay.errors import ArgumentError
+from mmreplay.schema import leaves
 
 
 def read(job: Job) -> Iterator[Block]:
-    with hdf5_file(job.path) as file:
-        data = file["data"]
+    with hdf5_input(job, job.path, bookkeeping=["total", "num_samples"]) as source:
+        data = source.file["data"]
         job.total = int(data.attrs.get("total", 0)) or None
-        if "env_args" in data.attrs:
-            job.metadata = {"env_args": json.loads(text(data.attrs["env_args"]))}
-        job.note(
-            "Each demo is one episode. It terminates if its last `dones` is set, and is truncated "
-            "otherwise; the extra `dones` has the whole column. Some conversions set that last "
-            "flag at time limits too."
-        )
-        if "mask" in file:
+        if env_args := source.attribute(data, "env_args"):
+            job.metadata = {"env_args": json.loads(text(env_args))}
+        if "problem_info" in data.attrs:
+            job.note(
+                "The attribute 'problem_info' is LIBERO's, where each observation was taken after "
+                "the action of its row. Rows are read as robomimic's, where it comes before."
+            )
+        if "mask" in source.file:
             job.note("All demos are read, whatever splits `mask` puts them in.")
         for name in numbered(data, "demo_"):
-            yield from _demo(job, name, hdf5_tree(data[name])).blocks(job)
+            if isinstance(demo := source.tree(data, name, optional=True), dict):
+                yield from _demo(job, name, demo).blocks(job)
 
 
 def _has_false_final(demo: dict[str, Any]) -> bool:
@@ -54,20 +57,21 @@ def _demo(job: Job, name: str, demo: dict[str, Any]) -> Table:
     if next_obs is not None and _has_false_final(demo):
         job.note("The last next_obs of a demo converted from D4RL is false, and is dropped.")
         next_obs = None
-    count, extras = action.shape[0], roles.given("extras") or {}
+    count = next(leaves(action)).shape[0]
+    extras = roles.given("extras") or {}
+    done = False
     if "dones" in demo:
-        extras["dones"] = dones = flags(job, demo["dones"], "dones")
-    done = "dones" in demo and bool(dones[-1:].any())
+        extras["dones"] = flags(job, demo["dones"], "dones")
+        done = bool(extras["dones"][-1:].any())
+        job.note(
+            "A demo terminates if its last `dones` is set, and is truncated otherwise; the extra "
+            "`dones` has the whole column. Some conversions set that last flag at time limits too."
+        )
+    else:
+        job.note("A demo without `dones` is marked truncated.")
     if reward is None:
-        job.note("The file has no rewards, so all are 0.")
+        job.note("No key is the reward, so all are 0.")
+    ends = last_only(count, done), last_only(count, not done)
     return Table(
-        obs,
-        action,
-        reward,
-        last_only(count, done),
-        last_only(count, not done),
-        next_obs,
-        None,
-        extras,
-        name=name,
+        obs, action, reward, *ends, next_obs, extras=extras, name=name, starts=first_only(count)
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from mmreplay.datasets.blocks import Job
 from mmreplay.errors import ArgumentError
+from mmreplay.values import Array
 
 _USUAL_NAMES = {
     "obs": "observations observation obs obses states state screens",
@@ -27,8 +28,7 @@ class Roles:
 
     def __init__(self, job: Job, arrays: dict[str, Any]) -> None:
         self._job, self.left = job, dict(arrays)
-        self.terminated_is_done = False
-        self._obs_keys: list[str] = []
+        self.keys: dict[str, list[str]] = {}  # of each role that has been taken
         self._all = dict(_paths(arrays, ""))
         for role in job.fields:
             for key in self._given_keys(role):
@@ -74,13 +74,7 @@ class Roles:
         else:
             keys = self._only(role, self._usual(role))
             found = self.left.pop(keys[0]) if keys else None
-            if role == "terminated" and keys and _is_second_choice(keys[0]):
-                job.note(
-                    f"{keys[0]!r} is taken to mean terminated, unless it marks every truncation."
-                )
-                self.terminated_is_done = True
-        if role == "obs":
-            self._obs_keys = keys
+        self.keys[role] = keys
         if found is None and required:
             raise ArgumentError(
                 f"{job.path}: no {role} among {list(self._all)}; name its key with `fields`"
@@ -91,12 +85,26 @@ class Roles:
         """The successors of what was taken as obs, and never those of another array."""
         if "next_obs" in self._job.fields:
             return self.given("next_obs")
-        keys = [self._successor(key) for key in self._obs_keys]
+        keys = [self._successor(key) for key in self.keys["obs"]]
         if not all(keys):
             return None
         for key in keys:
             self.left.pop(key, None)
-        return self._gather("obs", keys, self._obs_keys)
+        return self._gather("obs", keys, self.keys["obs"])
+
+    def terminations(self, marks: Array, truncated: Array) -> Array:
+        """What the flags that were taken as terminated mean: a "done" may be any kind of end."""
+        keys = self.keys["terminated"]
+        if "terminated" in self._job.fields or not keys or not _is_second_choice(keys[0]):
+            return marks
+        if truncated.any() and marks[truncated].all():
+            self._job.note(
+                f"{keys[0]!r} is set at every truncation, so it is taken to mean terminated only "
+                "in the other rows."
+            )
+            return marks & ~truncated
+        self._job.note(f"{keys[0]!r} is taken to mean terminated.")
+        return marks
 
     def _successor(self, key: str) -> str:
         head, slash, rest = key.partition("/")
@@ -105,7 +113,7 @@ class Roles:
         if not heads and head.lower() in _USUAL_NAMES["obs"].split():
             rivals = {_is_second_choice(other) for other in self._usual("obs") if other != head}
             heads = [k for k in self._usual("next_obs") if _is_second_choice(k) not in rivals]
-        elif not heads and len(self._obs_keys) == 1 and not self._usual("obs"):
+        elif not heads and len(self.keys["obs"]) == 1 and not self._usual("obs"):
             heads = self._usual("next_obs")
         paths = [other + slash + rest for other in self._only("next_obs", heads)]
         return paths[0] if paths and paths[0] in self._all else ""

@@ -11,31 +11,22 @@ from mmreplay.datasets.lazy import Lazy, rolled
 from mmreplay.datasets.table import Table, is_numeric
 from mmreplay.pickles import StandIn
 from mmreplay.schema import build, leaves
+from mmreplay.values import Array
 
-_STAND_INS = (
-    "stable_baselines3.",
-    "sb3_contrib.",
-    "gymnasium.spaces.",
-    "gym.spaces.",
-    "numpy.random.",
-    "torch.device",
-    "builtins.getattr",  # how some Pythons pickle an enum; here it does nothing
+_COLUMNS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+_REQUIRED = {"observations", "actions", "rewards", "dones", "pos", "full"}
+# The other attributes of the stock buffers, which say nothing of any transition.
+_SETTINGS = (
+    *("pos", "full", "buffer_size", "n_envs", "device", "observation_space", "action_space"),
+    *("obs_shape", "action_dim", "optimize_memory_usage", "handle_timeout_termination"),
+    *("n_steps", "gamma", "env", "copy_info_dict", "goal_selection_strategy", "n_sampled_goal"),
+    *("her_ratio", "ep_start", "ep_length", "_current_ep_start"),
 )
 
 
 def read(job: Job) -> Iterator[Block]:
-    with open(job.path, "rb") as file:
-        found = pickles.load(file, job.path, _STAND_INS)
-    buffer = found.attributes() if isinstance(found, StandIn) else {}
-    if not {"observations", "actions", "rewards", "dones", "pos", "full"} <= buffer.keys():
-        raise job.fail("it is a pickle, but not of a Stable-Baselines3 replay buffer")
+    buffer = _load(job)
     size, envs = buffer["dones"].shape
-    names = ("observations", "next_observations", "actions", "rewards", "timeouts")
-    for name in (name for name in names if buffer.get(name) is not None):
-        if not all(is_numeric(a) and a.shape[:2] == (size, envs) for a in leaves(buffer[name])):
-            raise job.fail(
-                f"columns of unequal length: {name} is not shaped {(size, envs)} like dones"
-            )
     pos, full = int(buffer["pos"]), bool(buffer["full"])
     if not 0 <= pos <= size or envs > kernel.MAX_STREAMS:
         raise job.fail(f"it has the position {pos} in {size} rows of {envs} environments")
@@ -43,21 +34,65 @@ def read(job: Job) -> Iterator[Block]:
     # In the memory mode, the newest successor has overwritten the oldest row's observation.
     start, count = (pos + lean, size - lean) if full else (0, pos)
     job.total = count * envs
+    if lean and full:
+        job.note("Each environment's oldest row is lost: the buffer has overwritten its obs.")
     if not buffer.get("handle_timeout_termination"):
         job.note("The buffer did not record timeouts, so they look like terminations.")
     if any(array.ndim == 5 and array.dtype == np.uint8 for array in leaves(buffer["observations"])):
-        job.note("Images are channel-first, as Stable-Baselines3 keeps them.")
-    if (bounds := _bounds(buffer.get("action_space"))) is not None:
-        job.note(
-            "Actions are taken to be stored in [-1, 1], and are put back in the space's bounds."
-            if np.isfinite(bounds).all()
-            else "The action space is unbounded, so actions are left as they are stored."
-        )
+        job.note("Images are left as they are stored; Stable-Baselines3 makes them channel-first.")
+    extras = _extras(job, buffer)
+    bounds = _bounds(buffer.get("action_space"))
+    is_scaled = bounds is not None and _is_scaled(job, buffer["actions"], bounds)
     for env in range(envs):
-        yield from _table(buffer, env, start, count).blocks(job)
+        table = _table(buffer, extras, env, start, count)
+        if bounds is not None:
+            table.action = _in_space(table.action, *bounds, is_scaled)
+        yield from table.blocks(job)
 
 
-def _table(buffer: dict[str, Any], env: int, start: int, count: int) -> Table:
+def _load(job: Job) -> dict[str, Any]:
+    """The buffer's attributes. Its class does not matter, so a user's subclass is read too."""
+    with open(job.path, "rb") as file:
+        found = pickles.load(file, job.path, stand_ins=True)
+    is_object = isinstance(found, StandIn)
+    buffer: dict[str, Any] = found.attributes() if is_object else {}
+    kind = f"{found.module}.{found.kind}" if is_object else type(found).__name__
+    if not buffer.keys() >= _REQUIRED:
+        if kind.startswith("mmreplay."):
+            raise job.fail("it is a pickle that only points to a store, which needs no import")
+        raise job.fail(
+            f"it is a pickle of {kind!r:.200}, but not of a Stable-Baselines3 replay buffer"
+        )
+    for name in (name for name in _COLUMNS if buffer.get(name) is not None or name in _REQUIRED):
+        if not all(map(is_numeric, leaves(buffer[name]))):
+            raise job.fail(f"its {name} are not NumPy arrays of numbers, as the stock buffer's are")
+    shape = np.shape(buffer["dones"])
+    for name in (name for name in _COLUMNS if buffer.get(name) is not None):
+        if len(shape) != 2 or not _has_rows(buffer[name], shape):
+            raise job.fail(f"columns of unequal length: {name} is not shaped {shape} like dones")
+    if not kind.startswith("stable_baselines3."):
+        job.note(f"{kind!r:.200} is read as the stock buffer, whatever its own methods change.")
+    return buffer
+
+
+def _has_rows(tree: Any, shape: tuple[int, ...]) -> bool:
+    return {array.shape[:2] if is_numeric(array) else None for array in leaves(tree)} == {shape}
+
+
+def _extras(job: Job, buffer: dict[str, Any]) -> list[str]:
+    """A subclass's further arrays with a row for each step. All its other attributes are named."""
+    others = [name for name in buffer if name not in (*_COLUMNS, *_SETTINGS)]
+    infos = buffer.get("infos")
+    if isinstance(infos, list) and not any(infos):  # HER has them, empty unless it is told to copy
+        others.remove("infos")
+    extras = [name for name in others if _has_rows(buffer[name], buffer["dones"].shape)]
+    if extras:
+        job.note(f"The arrays {extras} have a row for each step, and become extras.")
+    job.inventory.see("attributes", [str(name) for name in others if name not in extras])
+    return extras
+
+
+def _table(buffer: dict[str, Any], extras: list[str], env: int, start: int, count: int) -> Table:
     def column(name: str, rows: int = count, space: Any = None) -> Any:
         return build(
             _unboxed(buffer[name], space), lambda array: rolled(array[:, env], start, rows)
@@ -67,17 +102,19 @@ def _table(buffer: dict[str, Any], env: int, start: int, count: int) -> Table:
     obs = column("observations", count + lean, space)
     next_obs = None if lean else column("next_observations", space=space)
     dones = column("dones")[0:count] != 0
-    timeouts = dones & (column("timeouts")[0:count] != 0 if "timeouts" in buffer else False)
-    action = _rescaled(column("actions"), buffer.get("action_space"))
+    has_timeouts = buffer.get("timeouts") is not None
+    timeouts = dones & (column("timeouts")[0:count] != 0 if has_timeouts else False)
     ends = dones & ~timeouts, timeouts
     return Table(
         obs,
-        action,
+        column("actions"),
         column("rewards"),
         *ends,
         next_obs,
+        extras={name: column(name) for name in extras},
         starts_episode=_starts_episode(buffer, env),
         stream=env,
+        breaks_start_episodes=True,  # a second call of learn() resets, and flags nothing
     )
 
 
@@ -93,30 +130,41 @@ def _starts_episode(buffer: dict[str, Any], env: int) -> bool:
     return False
 
 
-def _bounds(space: Any) -> Any:
-    is_box = isinstance(space, StandIn) and space.kind == "Box"
-    return [space.attributes()[name] for name in ("low", "high")] if is_box else None
+def _bounds(space: Any) -> tuple[Array, Array] | None:
+    """Of a Box, which is known by its attributes because it too may be a subclass."""
+    found = space.attributes() if isinstance(space, StandIn) else {}
+    is_box = is_numeric(found.get("low")) and is_numeric(found.get("high"))
+    return (found["low"], found["high"]) if is_box else None
 
 
 def _unboxed(tree: Any, space: Any) -> Any:
     """Discrete observations are stored with an axis of length 1."""
     if not isinstance(space, StandIn):
         return tree
+    found = space.attributes()
     if isinstance(tree, dict):
-        spaces = space.attributes().get("spaces", {})
-        return {key: _unboxed(part, spaces.get(key)) for key, part in tree.items()}
-    return tree[..., 0] if space.kind == "Discrete" and tree.shape[2:] == (1,) else tree
+        return {key: _unboxed(part, found.get("spaces", {}).get(key)) for key, part in tree.items()}
+    is_discrete = space.kind == "Discrete" or {"n", "start"} <= found.keys()
+    return tree[..., 0] if is_discrete and tree.shape[2:] == (1,) else tree
 
 
-def _rescaled(action: Lazy, space: Any) -> Lazy:
-    """Box actions are stored in [-1, 1], and flat."""
-    if (bounds := _bounds(space)) is None:
-        return action
-    low, high = bounds
-    is_unscaled = ((low == -1).all() and (high == 1).all()) or not np.isfinite(bounds).all()
+def _is_scaled(job: Job, actions: Array, bounds: tuple[Array, Array]) -> bool:
+    """The algorithms store Box actions in [-1, 1], but a loop of one's own need not."""
+    if not np.isfinite(bounds).all():
+        job.note("The action space is unbounded, so actions are left as they are stored.")
+        return False
+    if np.abs(actions).max(initial=0) > 1.001:
+        job.note("Some actions are outside [-1, 1], so all are left as they are stored.")
+        return False
+    job.note("Actions are taken to be stored in [-1, 1], and are put back in the space's bounds.")
+    return not ((bounds[0] == -1).all() and (bounds[1] == 1).all())
 
-    def read(first: int, stop: int) -> Any:
-        scaled = action[first:stop].reshape(-1, *low.shape)
-        return scaled if is_unscaled else low + 0.5 * (scaled + 1) * (high - low)
+
+def _in_space(action: Lazy, low: Array, high: Array, is_scaled: bool) -> Lazy:
+    """Box actions are stored flat."""
+
+    def read(first: int, stop: int) -> Array:
+        stored = action[first:stop].reshape(-1, *low.shape)
+        return low + 0.5 * (stored + 1) * (high - low) if is_scaled else stored
 
     return Lazy((action.shape[0], *low.shape), action.dtype, read)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay.batch import differ
-from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows, row_bytes
+from mmreplay.datasets import order
+from mmreplay.datasets.blocks import START, Block, Job, block_rows, row_bytes
 from mmreplay.schema import build, leaves
 from mmreplay.values import NUMERIC_KINDS, Array
 
@@ -23,13 +24,21 @@ def flags(job: Job, array: Any, name: str) -> Array:
     job.require_plausible(array)
     if not is_numeric(array) or not array.shape or array.shape[1:] not in ((), (1,)):
         raise job.fail(f"expected one flag for each row in {name}, got {array.dtype} {array.shape}")
-    return np.asarray(array[0 : array.shape[0]]).reshape(-1).astype(bool)
+    values = np.asarray(array[0 : array.shape[0]]).reshape(-1)
+    marks = values.astype(bool)
+    if (values != marks).any():
+        job.note(f"The flags of {name} have values other than 0 and 1; all but 0 count as set.")
+    return marks
 
 
 def last_only(count: int, value: bool = True) -> Array:
     marks = np.zeros(count, bool)
     marks[-1:] = value
     return marks
+
+
+def first_only(count: int) -> Array:
+    return last_only(count)[::-1]
 
 
 def ends_at(offsets: Array, count: int) -> Array:
@@ -57,32 +66,42 @@ class Table:
     name: str = ""
     boxes_discrete: bool = True  # the format gives a discrete action an axis of length 1
     is_one_episode: bool = False  # so even after a flag, the next row is the successor
+    starts: Array | None = None  # of episodes, where the file itself marks them
+    breaks_start_episodes: bool = False  # where the file does not flag every episode's end
+    _breaks: Array | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self.next_obs = _ordered_like(self.obs, self.next_obs)
+        self.next_obs = ordered_like(self.obs, self.next_obs)
 
     def breaks(self, job: Job) -> Array:
         """For each row, whether the row after it does not go on from its stored next_obs."""
+        if self._breaks is not None:
+            return self._breaks
         count = len(self.terminated)
         self._check(job, count)
         found, step = np.zeros(count, bool), block_rows(2 * row_bytes(self.obs))
         for low in range(0, count - 1, step):
             high = min(low + step, count - 1)
-            found[low:high] = differ(
+            found[low:high] = unlike(
                 _read(self.obs, low + 1, high + 1), _read(self.next_obs, low, high)
             )
+        self._breaks = found
         return found
 
     def blocks(self, job: Job) -> Iterator[Block]:
         count = len(self.terminated)
         has_final = self._check(job, count)
         ends = self.terminated | self.truncated | (False if self.ends is None else self.ends)
-        first, known = _firsts_after(ends, self.starts_episode), np.ones(count, bool)
+        first, known = order.firsts_after(ends, self.starts_episode), np.ones(count, bool)
         if self.next_obs is None:
             known = ~ends | self.is_one_episode
             known[-1:] = has_final
             if not known.all():
                 job.note(LOST_FINALS)
+        else:
+            order.mark_breaks(job, first, self.breaks(job) & ~ends, self.breaks_start_episodes)
+            if self.starts is not None:
+                first[self.starts] = START
         step = block_rows(row_bytes((self.obs, self.obs, self.action, self.extras)))
         for low in range(0, count, step):
             rows = slice(low, min(low + step, count))
@@ -116,7 +135,7 @@ class Table:
         parts |= {"next_obs": self.next_obs, "truncated": self.truncated, "ends": self.ends}
         parts = {k: v for k, v in (parts | {"extras": self.extras}).items() if v is not None}
         for name, tree in parts.items():
-            if not all(is_numeric(array) and array.shape for array in leaves(tree)):
+            if not all(getattr(array, "shape", ()) and is_numeric(array) for array in leaves(tree)):
                 raise job.fail(f"{self.name} {name}: expected arrays of numbers".strip())
         shapes = [
             build(tree, lambda a: a.shape[1:])
@@ -137,19 +156,17 @@ class Table:
         return has_final
 
 
-def _firsts_after(ends: Array, starts_episode: bool) -> Array:
-    """`Block.first` for rows of which `ends` marks the last of each episode."""
-    first = np.full(len(ends), FOLLOWS, np.int8)
-    first[1:][ends[:-1]] = START
-    first[:1] = START if starts_episode else CUT
-    return first
+def unlike(obs: Any, next_obs: Any) -> Array:
+    """For each row, whether the two differ as a store holds them, which is in the dtype of obs."""
+    pairs = zip(leaves(obs), leaves(next_obs), strict=True)
+    return differ(obs, tuple(after.astype(now.dtype, copy=False) for now, after in pairs))
 
 
-def _ordered_like(model: Any, tree: Any) -> Any:
+def ordered_like(model: Any, tree: Any) -> Any:
     """Leaves are compared in order, and a file may list the keys of two groups differently."""
     if not (isinstance(model, dict) and isinstance(tree, dict) and model.keys() == tree.keys()):
         return tree
-    return {key: _ordered_like(part, tree[key]) for key, part in model.items()}
+    return {key: ordered_like(part, tree[key]) for key, part in model.items()}
 
 
 def _read(tree: Any, low: int, high: int, padded_to: int = 0) -> Any:

@@ -9,7 +9,8 @@ def imported(path):
     """Imports a source, and spells its rows: obs>next, with ^ at a start and T or X at an end."""
 
     def spell(source, key=None, **options):
-        mmreplay.import_dataset(source, path, force=True, **options)
+        summary = mmreplay.import_dataset(source, path, force=True, **options)
+        spell.notes = "\n".join(summary.notes)
         spell.replay = replay = mmreplay.open(path, "r")
         b = replay.get(replay.ids)
         obs, after = (
@@ -31,3 +32,12 @@ def imported(path):
         )
 
     return spell
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def save(arrays, name="a.npz"):
+        np.savez(tmp_path / name, **arrays)
+        return tmp_path / name
+
+    return save

@@ -21,15 +21,6 @@ from tests.support import add_episode, assert_same
 STEPS = {"obs": ROWS, "act": ROWS, "rew": ROWS}
 
 
-@pytest.fixture
-def npz(tmp_path):
-    def save(arrays, name="a.npz"):
-        np.savez(tmp_path / name, **arrays)
-        return tmp_path / name
-
-    return save
-
-
 def test_time_limits_are_counted_anew_after_a_break(imported, tmp_path, path):
     after = np.select([ROWS == 2, ROWS == 5], [20.0, 50.0], ROWS + 1)[:, None]
     source = hdf5(tmp_path / "d", FLAT | {"terminals": ROWS == 6, "next_observations": after})

@@ -1,0 +1,133 @@
+"""An HDF5 file as an import reads it. All that was not read goes to the job's inventory."""
+
+import importlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from mmreplay.datasets.blocks import Job
+from mmreplay.datasets.containers import Hollow, hdf5_file, hdf5_member, hdf5_tree, text
+from mmreplay.datasets.inventory import Watched
+from mmreplay.errors import FormatError
+from mmreplay.schema import build
+from mmreplay.values import Array
+
+_FILTERS = {
+    307: "bzip2",
+    32001: "Blosc",
+    32004: "LZ4",
+    32008: "Bitshuffle",
+    32013: "ZFP",
+    32015: "Zstandard",
+    32026: "Blosc2",
+}
+
+
+class Dataset(Watched):
+    """Names a filter that HDF5 lacks, where the library would only say that reading failed."""
+
+    @property
+    def name(self) -> str:
+        return text(self._array.name)
+
+    @property
+    def chunks(self) -> tuple[int, ...] | None:
+        return self._array.chunks  # type: ignore[no-any-return]
+
+    def __getitem__(self, rows: Any) -> Array:
+        try:
+            return super().__getitem__(rows)
+        except OSError:
+            self._load_filters()
+            return super().__getitem__(rows)
+
+    def read_direct(self, out: Array, rows: slice) -> None:
+        self.count_as_read()
+        try:
+            self._array.read_direct(out, rows)
+        except OSError:
+            out[:] = self[rows]
+
+    def _load_filters(self) -> None:
+        import h5py
+
+        with suppress(ImportError):
+            importlib.import_module("hdf5plugin")  # which registers its filters
+        pipeline = self._array.id.get_create_plist()
+        for place in range(pipeline.get_nfilters()):
+            number, _, _, name = pipeline.get_filter(place)
+            if not h5py.h5z.filter_avail(number):
+                raise FormatError(
+                    f"{self._array.file.filename}: {self.name!r} is compressed with the HDF5 "
+                    f"filter {number} ({_FILTERS.get(number) or text(name) or 'unnamed'}), which "
+                    "is not installed; pip install hdf5plugin has the common ones"
+                )
+
+
+class Hdf5Input:
+    """Objects are known by their hashes, which are the same through every link to them."""
+
+    def __init__(self, file: Any) -> None:
+        self.file = file
+        self._read: set[int] = set()
+        self._read_attributes: set[tuple[int, str]] = set()
+
+    def tree(self, group: Any, name: str, optional: bool = False) -> Any:
+        """A member, as a tree of datasets. Only an optional one may have parts without values."""
+
+        def watch(dataset: Any) -> Dataset | Hollow:
+            if isinstance(dataset, Hollow):
+                return dataset if optional else dataset.refuse()
+            return Dataset(dataset, partial(self._count_as_read, dataset))
+
+        return build(hdf5_tree(hdf5_member(group, name)), watch)
+
+    def _count_as_read(self, dataset: Any) -> None:
+        self._read.add(hash(dataset))
+
+    def skip(self, *names: str) -> None:
+        """For datasets at the top that only describe the file's own layout."""
+        self._read.update(hash(hdf5_member(self.file, name)) for name in names)
+
+    def attribute(self, node: Any, name: str, default: Any = None) -> Any:
+        if name not in node.attrs:
+            return default
+        self._read_attributes.add((hash(node["/"] if node is self.file else node), name))
+        return node.attrs[name]
+
+    def take_inventory(self, job: Job, bookkeeping: Collection[str]) -> None:
+        import h5py
+
+        def see(path: str, node: Any) -> None:
+            key = hash(node)
+            if isinstance(node, h5py.Dataset) and key not in self._read:
+                job.inventory.see("arrays", [path])
+                return
+            names = [
+                text(name)
+                for name in node.attrs
+                if name not in bookkeeping and (key, name) not in self._read_attributes
+            ]
+            job.inventory.see("attributes", names, owner=path)
+
+        def see_link(path: bytes, link: Any) -> None:
+            if link.type == h5py.h5l.TYPE_HARD:
+                see(text(path), self.file[path])
+                return
+            try:
+                self.file[path]
+            except (KeyError, RuntimeError):
+                job.inventory.see("links that lead nowhere", [text(path)])
+
+        see("", self.file["/"])
+        self.file.id.links.visit(see_link, info=True)
+
+
+@contextmanager
+def hdf5_input(job: Job, path: str, bookkeeping: Collection[str] = ()) -> Iterator[Hdf5Input]:
+    """Attributes named in `bookkeeping` only repeat what the rows say, and need no note."""
+    with hdf5_file(job.use_file(path)) as file:
+        source = Hdf5Input(file)
+        yield source
+        source.take_inventory(job, bookkeeping)

@@ -1,0 +1,164 @@
+"""Telling formats that cannot be imported, so that a refusal can say what it was given."""
+
+import os
+import re
+import zlib
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from mmreplay import kernel
+
+_HEAD_BYTES = 4096
+_TORCH = "a PyTorch file, as torch.save writes"
+_TFRECORD = "a TFRecord file, as RLDS and RL Unplugged use"
+_CSV = "a CSV table"
+_STARTS = {
+    rb"(?s).{257}ustar(\x0000|  \x00)": "a tar archive (unpack it first)",
+    rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19": _TORCH,
+    rb"PAR1": "a Parquet table",
+    rb"ARROW1": "an Arrow or Feather table",
+    rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f": "an ArrayRecord file, as RLDS uses",
+    rb"\x93NUMPY": "a single NumPy array (numpy.savez puts several, with names, in one .npz)",
+    rb'(?s).{4}\x00{4}\{"': "a safetensors file",
+    rb"(?s).{4}ftyp": "an MP4 video",
+    rb"\x89MCAP|#ROSBAG": "a ROS bag or MCAP recording",
+    rb"SQLite format 3": "an SQLite database",
+    rb"BZh[1-9]1AY": "a bzip2 archive (unpack it first)",
+    rb"\xfd7zXZ": "an xz archive (unpack it first)",
+    rb"\x28\xb5\x2f\xfd": "a zstd archive (unpack it first)",
+    rb"7z\xbc\xaf": "a 7z archive (unpack it first)",
+    rb"Rar!\x1a": "a RAR archive (unpack it first)",
+}
+# These have no signature, and are told only of a file that is nothing else.
+_NAMES = {
+    r".*\.[ct]sv": _CSV,
+    r".*\.(json|jsonl|ndjson)": "JSON text",
+    r".*\.tfrecords?(-.*)?": _TFRECORD,
+}
+_TEXTS = {
+    rb'\s*(\[\s*)?\{\s*"': "JSON text",
+    rb"([^\x00-\x08\n,;\t]*([,;\t][^\x00-\x08\n,;\t]*)+\n){2}": _CSV,
+}
+_FOLDER_MARKS = {
+    "a LeRobot dataset": ("meta/info.json",),
+    "an RLDS or TensorFlow Datasets folder": ("dataset_info.json", "features.json"),
+    "a dataset of the Hugging Face datasets library": ("dataset_info.json", "state.json"),
+    "a TorchRL replay buffer": ("buffer_metadata.json",),
+    "a single Zarr array": (".zarray",),
+}
+_EPISODE_FILES = {
+    r"[0-9T]{15}_[0-9]+_[0-9]+\.npz": "an episode of DrQ-v2 or ExORL",
+    r"[0-9T]{15}-[0-9a-f]{32}-[0-9]+\.npz": "an episode of DreamerV2",
+    r"episode_[0-9]+\.hdf5": "an episode of ALOHA",
+}
+
+
+def by_signature(path: str) -> str | None:
+    """What a file's first bytes prove it to be."""
+    head = _head(path)
+    if not head.startswith(b"\x1f\x8b\x08"):
+        return _signed(head)
+    inner = None
+    with suppress(zlib.error):
+        inner = _signed(zlib.decompressobj(wbits=31).decompress(head, _HEAD_BYTES))
+    return f"{inner}, compressed with gzip" if inner else "a gzip file (unpack it first)"
+
+
+def _head(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(_HEAD_BYTES)
+
+
+def _signed(head: bytes) -> str | None:
+    # A TFRecord begins with a length and its checksum, which is rotated and offset.
+    checksum = kernel.crc32c(head[:8])
+    masked = ((checksum >> 15 | checksum << 17) + 0xA282EAD8) % 2**32
+    if head[8:12] == masked.to_bytes(4, "little"):
+        return _TFRECORD
+    return next((what for start, what in _STARTS.items() if re.match(start, head)), None)
+
+
+def by_appearance(path: str) -> str | None:
+    """What a file seems to be, by its name or its text."""
+    name = os.path.basename(path).lower()
+    head = _head(path)
+    found = [what for pattern, what in _NAMES.items() if re.fullmatch(pattern, name)]
+    found += [what for pattern, what in _TEXTS.items() if re.match(pattern, head)]
+    return found[0] if found and head else None
+
+
+def by_members(names: list[str]) -> str:
+    """What a zip is that holds neither arrays nor a Zarr tree."""
+    if "_stable_baselines3_version" in names:
+        return "a Stable-Baselines3 model, without its buffer (save_replay_buffer writes that)"
+    if any(os.path.basename(name) == "data.pkl" for name in names):
+        return _TORCH
+    return "a zip archive of other files (unpack it first)"
+
+
+def by_marks(folder: str) -> str | None:
+    """What the files at a folder's top prove it to be."""
+    for what, marks in _FOLDER_MARKS.items():
+        if all(os.path.lexists(os.path.join(folder, mark)) for mark in marks):
+            return what
+    return None
+
+
+def by_contents(folder: str, files: list[str]) -> str | None:
+    """What a folder seems to be, by the first of the folders or `files` in it that tells."""
+    parents = {os.path.dirname(file) for file in files}
+    for inner in sorted(parents | set(map(os.path.dirname, parents))):
+        if len(inner) > len(folder) and (what := by_marks(inner)):
+            return f"a folder whose {os.path.relpath(inner, folder)!r} is {what}"
+    for file in filter(os.path.isfile, files):
+        what = episode_file(file) or by_signature(file) or by_appearance(file)
+        if what and what != "JSON text":  # nearly every dataset has some beside its data
+            return f"a folder whose {os.path.relpath(file, folder)!r} is {what}"
+    return None
+
+
+def episode_file(path: str) -> str | None:
+    name = os.path.basename(path)
+    return next((v for pattern, v in _EPISODE_FILES.items() if re.fullmatch(pattern, name)), None)
+
+
+class Layout(NamedTuple):
+    """A library's own way to fill an .npz or HDF5 file, which is not one transition to a row."""
+
+    name: str
+    keys: str  # a pattern for all the keys at the top, sorted and joined by spaces
+    difference: str
+
+    def __str__(self) -> str:
+        return (
+            f"The keys are those of {self.name}, a format that is not supported: {self.difference}."
+        )
+
+
+_LED_TO = "there, a row's action and reward are those that led to its observation"
+_LAYOUTS = (
+    Layout("V-D4RL", "action discount observation reward step_type", _LED_TO),
+    Layout("DrQ-v2 and ExORL", "action discount observation (physics )?reward", _LED_TO),
+    Layout(
+        "imitation",
+        "acts indices (infos )?obs (rews )?terminal",
+        "there, each episode has one more observation than it has actions",
+    ),
+    Layout(
+        "OGBench",
+        "actions (button_states )?observations (qpos )?(qvel )?terminals",
+        "there, a row with 'terminals' set is a final observation, and no step",
+    ),
+    Layout("ManiSkill", "(traj_[0-9]+ ?)+", "there, each episode is a group"),
+    Layout(
+        "ALOHA",
+        "action (base_action )?(compress_len )?observations",
+        "there, a file is one episode, without rewards or flags",
+    ),
+)
+
+
+def layout_of(keys: Collection[str]) -> Layout | None:
+    joined = " ".join(sorted(keys))
+    return next((layout for layout in _LAYOUTS if re.fullmatch(layout.keys, joined)), None)
