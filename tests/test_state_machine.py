@@ -3,6 +3,7 @@
 import copy
 import shutil
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -143,7 +144,9 @@ class Machine(RuleBasedStateMachine):
     @rule(capacity=st.none() | capacities)
     def reopen(self, capacity):
         self.replay.close()
-        self.replay = mmreplay.open(self.path, capacity=capacity)
+        drops = capacity is not None and capacity < len(self.model.ids)
+        with pytest.warns(RuntimeWarning, match="drops the oldest") if drops else nullcontext():
+            self.replay = mmreplay.open(self.path, capacity=capacity)
         self.model.resize(capacity or self.model.capacity)
 
     @precondition(lambda self: len(self.model.rows) % 5 == 0)

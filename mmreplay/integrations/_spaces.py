@@ -94,7 +94,7 @@ class _Difference(NamedTuple):
     @property
     def is_of_box_bounds(self) -> bool:
         are_boxes = self.stored["type"] == self.new["type"] == "Box"
-        return bool(are_boxes and self.stored.get("shape") == self.new["shape"])
+        return bool(are_boxes and _is_same_shape(self.stored, self.new))
 
     def __str__(self) -> str:
         return f"{self.name} was {_in_words(self.stored)}, and is now {_in_words(self.new)}"
@@ -109,7 +109,7 @@ def _differences(stored: Any, new: dict[str, Any], name: str) -> Iterator[_Diffe
     elif "subspaces" in new:
         for key, part in _parts(new).items():
             yield from _differences(_parts(stored)[key], part, f"{name}.{key}")
-    elif stored.get("shape") != new["shape"] or not all(
+    elif not _is_same_shape(stored, new) or not all(
         _is_same_bound(stored.get(key), new[key]) for key in _BOUNDS if key in new
     ):
         yield _Difference(name, stored, new)
@@ -120,6 +120,11 @@ def _parts(space: dict[str, Any]) -> dict[Any, Any]:
     if isinstance(parts, list):
         return dict(enumerate(parts))
     return parts if isinstance(parts, dict) else {}
+
+
+def _is_same_shape(stored: dict[str, Any], new: dict[str, Any]) -> bool:
+    """A space that was written by hand may leave its shape out."""
+    return bool(stored.get("shape", new["shape"]) == new["shape"])
 
 
 def _is_same_bound(stored: Any, new: Any) -> bool:

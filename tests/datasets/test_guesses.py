@@ -62,7 +62,7 @@ def test_shuffled_transitions_are_given_no_history(npz, path, new):
     [
         (transitions([0, 40, 1, 41, 2, 42]), [], "take turns"),
         (transitions([*range(30), 50, 35, 59, 44]), [], "dropped or shuffled"),
-        (transitions([7, 0, 3, 20], is_first=[0, 1, 0, 1]), [0, 20], "not in the order"),
+        (transitions([7, 0, 3, 5, 20], is_first=[0, 1, 0, 0, 1]), [0, 20], "not in the order"),
         (transitions([0, 1, 2, 5, 6, 7], timeouts=[0, 0, 0, 0, 0, 1]), [0], "In places"),
         (transitions([0, 1, 2, 5, 6, 7]), [0, 5], "taken to start"),
     ],

@@ -75,7 +75,10 @@ class SmallPool(gymnasium.vector.VectorEnv, gymnasium.Env):
 
 @pytest.fixture(params=["small", "real"])
 def make_pool(request):
-    make = SmallPool if request.param == "small" else pytest.importorskip("envpool").make_gymnasium
+    make = SmallPool
+    if request.param == "real":
+        reason = "EnvPool takes 750 MB, so CI leaves it out; `pip install envpool` to run this"
+        make = pytest.importorskip("envpool", reason=reason).make_gymnasium
     return lambda batch_size=COUNT: make(
         "CartPole-v1", num_envs=COUNT, batch_size=batch_size, max_episode_steps=LIMIT
     )

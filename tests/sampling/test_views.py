@@ -101,7 +101,7 @@ def test_draws_are_uniform_however_rare_the_drawable_rows(new, drawable):
 def test_draws_are_uniform_over_segments_and_streams(new, tiny_segments):
     replay = new(capacity=50)
     for i in range(83):
-        replay.add(i, 0, 0, i, False, stream=i % 7 // 5)
+        replay.add(i, 0, 0, i, False, stream=i % 7 // 5, first=True)
     counts = np.bincount(replay.sample(50_000).ids)[33:]
     assert len(counts) == 50 and chisquare(counts).pvalue > 0.001
 

@@ -34,7 +34,7 @@ def test_disk_use_is_bounded_between_commits_too(new, path):
 def test_a_different_capacity_takes_effect_and_brings_nothing_back(new):
     with new(capacity=10) as replay:
         add_episode(replay, range(21))
-    with new(capacity=4) as replay:
+    with pytest.warns(RuntimeWarning, match="oldest 6 of the 10"), new(capacity=4) as replay:
         assert replay.ids == range(16, 20)
     with new(capacity=100) as replay:
         add_episode(replay, range(20, 31))

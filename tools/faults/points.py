@@ -67,7 +67,7 @@ class Point:
 
 
 def points_of(call: Callable[[], Any], *, every_pass: bool) -> list[int]:
-    """The numbers of a call's points. One in a loop counts at its first and last pass, or at all."""
+    """The numbers of a call's points. By default, a loop counts at its first and last pass."""
     never = Point(sys.maxsize, lambda: None)
     never.run(call)
     numbered = list(enumerate(never.passed))

@@ -21,7 +21,7 @@ from mmreplay.integrations.sb3 import _settings
 from mmreplay.integrations.sb3._buffer import ReplayBuffer
 from mmreplay.integrations.sb3._paths import folder_of
 from mmreplay.integrations.sb3._places import RECORD_KEY
-from mmreplay.storage.folder import sync_file, sync_folder
+from mmreplay.storage.system import sync_file, sync_folder
 
 _Method = Callable[..., Any]
 _File = str | os.PathLike[str] | io.BufferedIOBase
