@@ -49,11 +49,12 @@ class Replay(Adding, Sampling):
         """
         handle, ids = self._handle, as_ids(first_ids(ids))
         with handle.lock:
+            is_reader = handle.writer is None  # Asked first, since closing also drops the writer.
             store, selector = handle.view()
             samplers.prioritized(selector.sampler, "update_priorities")
             values = priority_values.checked(priorities, ids.shape, "priorities")
             store.log.require_known(ids)
-            if handle.writer is None:
+            if is_reader:
                 selector.priorities.update(store, ids, values, own=True)
             else:
                 handle.write(lambda _: selector.priorities.update(store, ids, values, own=False))

@@ -193,13 +193,8 @@ def campaign(
             counts["points"] += len(numbers)
             for offset, kind in enumerate(kinds or KINDS):
                 for number in numbers[offset % every :: every]:
-                    try:
-                        if not _trial(kind, partial(fresh, make), number):
-                            break
-                    except Exception as error:
-                        if not os.environ.get("KEEP"):
-                            raise
-                        print(make.__name__, repr(error)[:200], error.__notes__, flush=True)
+                    if not _trial(kind, partial(fresh, make), number):
+                        break
                     counts[kind] += 1
     return dict(counts)
 
