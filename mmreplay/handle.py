@@ -221,8 +221,9 @@ class Handle:
         if store is not None and not is_in_use:
             self.selector.priorities.unload()
             store.close()
-        if self._release is not None:
-            self._release()
+        release = self._release  # A signal handler's `close` may clear it at any line.
+        if release is not None:
+            release()
         self._store = self.writer = self._release = None
 
     def _commit_last(self, writer: Writer) -> None:
