@@ -7,7 +7,10 @@ all else private. Each is loaded on first use, so a program pays only for what i
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from mmreplay import _moved
+
 if TYPE_CHECKING:
+    from mmreplay._util.prefetching import Prefetch as Prefetch
     from mmreplay.batch import Batch as Batch
     from mmreplay.datasets.blocks import Summary as Summary
     from mmreplay.datasets.exporting import export_dataset as export_dataset
@@ -21,14 +24,13 @@ if TYPE_CHECKING:
     from mmreplay.mixing import Mix as Mix
     from mmreplay.mixing import mix as mix
     from mmreplay.opening import open as open
-    from mmreplay.prefetching import Prefetch as Prefetch
     from mmreplay.replay import Replay as Replay
     from mmreplay.sampling.episodes import Episode as Episode
     from mmreplay.sampling.hindsight import Hindsight as Hindsight
     from mmreplay.sampling.samplers import Prioritized as Prioritized
     from mmreplay.sampling.samplers import Uniform as Uniform
     from mmreplay.schema import Field as Field
-    from mmreplay.storage.stacks import Stack as Stack
+    from mmreplay.schema import Stack as Stack
 
 __version__ = "0.1.0"
 
@@ -44,10 +46,10 @@ _HOMES = {
     "Hindsight": "sampling.hindsight",
     "LockedError": "errors",
     "Mix": "mixing",
-    "Prefetch": "prefetching",
+    "Prefetch": "_util.prefetching",
     "Prioritized": "sampling.samplers",
     "Replay": "replay",
-    "Stack": "storage.stacks",
+    "Stack": "schema",
     "Summary": "datasets.blocks",
     "Uniform": "sampling.samplers",
     "export_dataset": "datasets.exporting",
@@ -57,6 +59,7 @@ _HOMES = {
 }
 _PACKAGES = ("classic", "integrations")
 __all__ = list(_HOMES)
+_moved.register()
 
 
 def __getattr__(name: str) -> object:

@@ -1,15 +1,15 @@
 """What reading returns."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
+from mmreplay._util.tree import leaves, map_leaves, merge_trees, named_leaves
+from mmreplay._util.values import Array, Ids
 from mmreplay.errors import ArgumentError
-from mmreplay.schema import build, leaves
-from mmreplay.values import Array, Ids
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -67,25 +67,20 @@ class Batch:
 
     def __repr__(self) -> str:
         parts = (
-            f"{field.name}={build(value, _Outline)}"
+            f"{field.name}={map_leaves(value, _Outline)}"
             for field in fields(self)
             if (value := getattr(self, field.name)) is not None
         )
         return f"Batch({', '.join(parts)})"
 
     def _repr_html_(self) -> str:
-        from mmreplay.notebook import batch_html
+        from mmreplay._util.notebook import batch_html
 
-        arrays = (pair for name in Batch.__slots__ for pair in _named(name, getattr(self, name)))
+        named = (
+            pair for name in Batch.__slots__ for pair in named_leaves(getattr(self, name), name)
+        )
+        arrays = ((name, array) for name, array in named if array is not None)
         return batch_html(f"Batch of {len(self):,}", arrays, self.ids.ndim)
-
-
-def _named(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, dict | tuple):
-        for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _named(f"{name}.{key}", part)
-    elif tree is not None:
-        yield name, tree
 
 
 def first_ids(ids: Any, is_for_mix: bool = False) -> Any:
@@ -100,23 +95,24 @@ def first_ids(ids: Any, is_for_mix: bool = False) -> Any:
 def mapped(batch: Batch, change: Callable[[Any], Any], kind: type[Batch] = Batch) -> Batch:
     """A batch with `change(array)` for each array."""
     parts = tuple(getattr(batch, name) for name in Batch.__slots__)
-    return kind(*build(parts, lambda array: None if array is None else change(array)))
+    return kind(*map_leaves(parts, lambda array: None if array is None else change(array)))
 
 
-def joined(parts: list[Any], join: Callable[[list[Any]], Any] | None = None) -> Any:
-    """Batches, or trees of arrays, one after another. `join` stands in for concatenation."""
-    first = parts[0]
-    if isinstance(first, Batch):
-        return Batch(*(joined([getattr(p, name) for p in parts], join) for name in Batch.__slots__))
-    if isinstance(first, dict):
-        return {key: joined([part[key] for part in parts], join) for key in first}
-    if isinstance(first, tuple):
-        return tuple(joined(list(group), join) for group in zip(*parts, strict=True))
-    if first is None or (
-        len(parts) == 1 and isinstance(first, np.ndarray) and first.flags.writeable
-    ):
-        return first
-    return (join or np.concatenate)(parts)
+def merged(parts: Sequence[Batch], merge: Callable[[list[Array]], Array]) -> Batch:
+    """A batch with `merge(arrays)` for each set of arrays that have the same place in the parts."""
+    trees = [tuple(getattr(part, name) for name in Batch.__slots__) for part in parts]
+    return Batch(*merge_trees(trees, lambda arrays: None if arrays[0] is None else merge(arrays)))
+
+
+def joined(parts: list[Any], join: Callable[[list[Any]], Any] = np.concatenate) -> Any:
+    """Batches, or trees of arrays, one after another."""
+
+    def merge(arrays: list[Any]) -> Any:
+        first = arrays[0]
+        is_whole = len(arrays) == 1 and isinstance(first, np.ndarray) and first.flags.writeable
+        return first if first is None or is_whole else join(arrays)
+
+    return merged(parts, merge) if isinstance(parts[0], Batch) else merge_trees(parts, merge)
 
 
 def differ(a: Any, b: Any) -> Array:

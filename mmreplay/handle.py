@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel, lifetime, state, updates
+from mmreplay import kernel, lifetime, updates
+from mmreplay._util import state
+from mmreplay._util.staging import require_vacant
 from mmreplay.errors import (
     ArgumentError,
     CastError,
@@ -19,7 +21,6 @@ from mmreplay.sampling.samplers import Sampler
 from mmreplay.sampling.selector import Selector
 from mmreplay.storage.rows import Steps
 from mmreplay.storage.snapshot import snapshot
-from mmreplay.storage.staging import require_vacant
 from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
 

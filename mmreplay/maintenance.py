@@ -5,10 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mmreplay import kernel, state
+from mmreplay import kernel
+from mmreplay._util import state
+from mmreplay._util.progress import progress
+from mmreplay._util.staging import staged
+from mmreplay._util.values import absolute_path
 from mmreplay.batch import Batch
 from mmreplay.errors import DamageError
-from mmreplay.progress import progress
 from mmreplay.sampling import views
 from mmreplay.sampling.options import PLAIN
 from mmreplay.sampling.priorities import JOURNAL, Priorities
@@ -17,10 +20,8 @@ from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import STREAMS_JOURNAL
 from mmreplay.storage.rows import CUT, Steps
 from mmreplay.storage.salvage import Fault, block_faults, open_damaged
-from mmreplay.storage.staging import staged
 from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
-from mmreplay.values import absolute_path
 
 CHUNK_BYTES = 16 << 20
 MAX_CHUNK_ROWS = 1 << 14

@@ -9,7 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel, lifetime, pooling, state
+from mmreplay import kernel, lifetime, pooling
+from mmreplay._util import state
+from mmreplay._util.system import explained
+from mmreplay._util.tree import leaves
+from mmreplay._util.values import Array, absolute_path, as_array, as_ids, real_number, whole_number
 from mmreplay.batch import Batch, first_ids, joined
 from mmreplay.errors import ArgumentError, CastError, EmptyError, NotFoundError
 from mmreplay.replay import Replay, open_reader
@@ -17,10 +21,7 @@ from mmreplay.sampling import priorities as priority_values
 from mmreplay.sampling import samplers
 from mmreplay.sampling.requests import Request
 from mmreplay.sampling.samplers import Prioritized, Sampler, Uniform
-from mmreplay.schema import leaves
 from mmreplay.storage.claim import has_store
-from mmreplay.storage.system import explained
-from mmreplay.values import Array, absolute_path, as_array, as_ids, real_number, whole_number
 from mmreplay.verbs import Sampling
 
 

@@ -8,8 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mmreplay import kernel, state
+from mmreplay import kernel
 from mmreplay import schema as schemas
+from mmreplay._util import state
+from mmreplay._util.lock import Lock
+from mmreplay._util.system import explained
+from mmreplay._util.values import absolute_path, one_of, real_number, whole_number
 from mmreplay.errors import ArgumentError, CastError, warn
 from mmreplay.handle import Handle
 from mmreplay.replay import Replay, open_reader
@@ -20,11 +24,8 @@ from mmreplay.storage import snapshot, stacks
 from mmreplay.storage.claim import claim, has_store
 from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import CODECS, Header
-from mmreplay.storage.lock import Lock
 from mmreplay.storage.store import Store
-from mmreplay.storage.system import explained
 from mmreplay.storage.writer import Writer
-from mmreplay.values import absolute_path, one_of, real_number, whole_number
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay._util.values import Array
 from mmreplay.batch import Batch, joined, mapped
 from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.replay import Replay
@@ -22,7 +23,6 @@ from mmreplay.sampling.masses import Masses
 from mmreplay.sampling.requests import Request
 from mmreplay.sampling.samplers import Prioritized, Sampler
 from mmreplay.storage.excerpts import Coded
-from mmreplay.values import Array
 
 MAX_PROPOSALS = 1 << 20  # in one round
 _ANY = kernel.Rule(sequence=True)

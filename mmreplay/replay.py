@@ -5,11 +5,22 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Self, Unpack
 
-from mmreplay import kernel, state, updates
+from mmreplay import kernel, updates
+from mmreplay._util import state
+from mmreplay._util.interrupts import run_to_end
+from mmreplay._util.values import (
+    MAX_ID,
+    Array,
+    Ids,
+    absolute_path,
+    as_ids,
+    broadcast_ids,
+    true_or_false,
+    whole_number,
+)
 from mmreplay.batch import Batch, first_ids
 from mmreplay.errors import ArgumentError, CastError, EmptyError
 from mmreplay.handle import Handle
-from mmreplay.interrupts import run_to_end
 from mmreplay.sampling import columns, episodes, samplers, views
 from mmreplay.sampling import priorities as priority_values
 from mmreplay.sampling.episodes import Episode
@@ -21,16 +32,6 @@ from mmreplay.sampling.runs import ids_of, runs_of
 from mmreplay.sampling.samplers import Sampler
 from mmreplay.storage.read_ahead import read_ahead
 from mmreplay.storage.store import Store
-from mmreplay.values import (
-    MAX_ID,
-    Array,
-    Ids,
-    absolute_path,
-    as_ids,
-    broadcast_ids,
-    true_or_false,
-    whole_number,
-)
 from mmreplay.verbs import Adding, Sampling
 
 
@@ -287,7 +288,7 @@ class Replay(Adding, Sampling):
         return f"<Replay {self._handle.path!r}, {role}, {len(self):,}{bound} transitions>"
 
     def _repr_html_(self) -> str | None:
-        from mmreplay.notebook import store_html
+        from mmreplay._util.notebook import store_html
 
         return None if self.closed else store_html(repr(self)[1:-1], self.stats(), self.metadata)
 

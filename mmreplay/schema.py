@@ -4,21 +4,24 @@ A *field* is obs, action, reward or extras. Each is a *tree*: dicts and tuples a
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mmreplay._util.tree import leaves
+from mmreplay._util.values import NUMERIC_KINDS, Array, as_array, cast, whole_number
 from mmreplay.errors import ArgumentError, CastError, warn
-from mmreplay.values import NUMERIC_KINDS, Array, as_array, cast, whole_number
 
 FIELDS = ("obs", "action", "reward", "extras")
 MAX_LEAVES = 256
 MAX_LEAF_BYTES = 256 << 20
 MAX_AXES = 24
 MAX_NESTING = 16
+MAX_STREAMS = 4096  # The kernel has the same two limits.
+MAX_STACK_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,17 @@ class Field:
     dtype: "DTypeLike | None" = None
     _: KW_ONLY
     mutable: bool = False
+
+
+@dataclass(frozen=True)
+class Stack:
+    """An observation is `depth` frames, oldest first, that share `axis` equally."""
+
+    depth: int
+    axis: int = 0
+
+
+UNSTACKED = Stack(1)
 
 
 @dataclass(frozen=True)
@@ -66,26 +80,9 @@ Schema: TypeAlias = dict[str, Tree]
 Declared: TypeAlias = dict[str, Any]  # like a Schema, with a Field for each leaf, and gaps
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, dict | tuple):
-        for part in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(part)
-    else:
-        yield tree
-
-
 def transition_bytes(schema: Schema | None) -> int:
     """Enough for one transition, next_obs included, and never 0."""
     return max(1, 2 * sum(leaf.size for leaf in leaves(schema or ())))
-
-
-def build(tree: Any, make: Callable[[Any], Any]) -> Any:
-    """The same nesting, with `make(leaf)` for each leaf."""
-    if type(tree) is dict:
-        return {key: build(part, make) for key, part in tree.items()}
-    if type(tree) is tuple:
-        return tuple(build(part, make) for part in tree)
-    return make(tree)
 
 
 def match(tree: Tree, value: Any, name: str) -> Iterator[tuple[Leaf, Any]]:

@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.interrupts import run_to_end
+from mmreplay._util.tree import leaves
+from mmreplay._util.values import Array, Ids, as_array
 from mmreplay.errors import ArgumentError
-from mmreplay.interrupts import run_to_end
 from mmreplay.sampling import priorities, samplers
 from mmreplay.sampling.selector import Selector
-from mmreplay.schema import Leaf, leaves, match, warn_of_reward_axis
+from mmreplay.schema import Leaf, match, warn_of_reward_axis
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.overlay import overlay_of
 from mmreplay.storage.rows import Rows, Steps, lay_out
 from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
-from mmreplay.values import Array, Ids, as_array
 
 
 def append(selector: Selector, steps: Steps, priority: Any, writer: Writer) -> None:

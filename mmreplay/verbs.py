@@ -6,12 +6,12 @@ from typing import Any, Protocol, Unpack
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay._util.values import whole_number
 from mmreplay.batch import Batch
 from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.options import ViewOptions
 from mmreplay.sampling.requests import Request
 from mmreplay.storage.rows import Steps, count_steps, distinct_streams
-from mmreplay.values import whole_number
 
 
 class _Destination(Protocol):

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from mmreplay import opening
+from mmreplay._util.values import Array, Ids, as_array, cast, whole_number
 from mmreplay.errors import ArgumentError
-from mmreplay.values import Array, Ids, as_array, cast, whole_number
 
 Path = str | os.PathLike[str] | None
 FLOAT64 = np.dtype(np.float64)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import pickles
+from mmreplay._util import pickles
+from mmreplay._util.system import explained, make_folders, sync_file, sync_folder
+from mmreplay._util.values import Array
 from mmreplay.errors import FormatError
 from mmreplay.schema import Leaf
-from mmreplay.storage.system import explained, make_folders, sync_file, sync_folder
-from mmreplay.values import Array
 
 
 def save(

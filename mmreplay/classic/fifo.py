@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.values import Array, as_array, whole_number
 from mmreplay.classic._adapter import FLOAT64, Adapter, Path, flat
 from mmreplay.errors import ArgumentError, CastError, EmptyError
 from mmreplay.schema import Field
-from mmreplay.values import Array, as_array, whole_number
 
 __all__ = ["Memory"]
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mmreplay._util.values import Array, Ids, whole_number
 from mmreplay.classic._adapter import Adapter, Path, shape_of, single
 from mmreplay.errors import ArgumentError, EmptyError, OutOfRangeError
 from mmreplay.sampling.options import MAX_HISTORY
 from mmreplay.schema import Field, Leaf, declare
-from mmreplay.values import Array, Ids, whole_number
 
 __all__ = ["ReplayMemory"]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.values import Array, whole_number
 from mmreplay.classic._adapter import FLOAT64, Adapter, Path, flat, single
-from mmreplay.values import Array, whole_number
 
 __all__ = ["ReplayBuffer"]
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay._util.values import Array, absolute_path, one_of, real_number, whole_number
 from mmreplay.classic import _text_files
 from mmreplay.classic._adapter import Adapter, Path, single
 from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.schema import Leaf
 from mmreplay.storage.rows import Steps
 from mmreplay.storage.writer import Writer
-from mmreplay.values import Array, absolute_path, one_of, real_number, whole_number
 
 __all__ = ["ReplayMemory"]
 

@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel, updates
+from mmreplay import updates
+from mmreplay._util.values import Array, Ids, as_array, as_ids, whole_number
 from mmreplay.batch import Batch
 from mmreplay.classic._adapter import Adapter, Path, shape_of
 from mmreplay.errors import ArgumentError, OutOfRangeError
 from mmreplay.sampling import samplers
 from mmreplay.sampling.samplers import Prioritized
-from mmreplay.schema import Field
+from mmreplay.schema import MAX_STACK_DEPTH, MAX_STREAMS, Field, Stack
 from mmreplay.storage.rows import Steps
-from mmreplay.storage.stacks import Stack
-from mmreplay.values import Array, Ids, as_array, as_ids, whole_number
 
 __all__ = ["PriorityExperienceReplay", "ReplayMemory"]
 
@@ -49,7 +48,7 @@ class _Windowed(Adapter):
             seed,
             whole_number(max_size, "max_size", 1),
             schema={"obs": Field(self._shape), "reward": "float64"},
-            stack=Stack(depth, 2) if depth <= kernel.MAX_DEPTH else None,
+            stack=Stack(depth, 2) if depth <= MAX_STACK_DEPTH else None,
         )
 
     def __len__(self) -> int:
@@ -70,7 +69,7 @@ class _Windowed(Adapter):
             for name in ("old_state", "new_state"):
                 arrays[name] = self._stacks(arrays[name], name)
             before, actions, rewards, after, ends = arrays.values()
-            streams = np.arange(count) % kernel.MAX_STREAMS
+            streams = np.arange(count) % MAX_STREAMS
             steps = Steps(
                 count, before, actions, rewards, after, ends.reshape(-1), False, None, streams
             )

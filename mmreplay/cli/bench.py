@@ -13,10 +13,10 @@ import click
 import numpy as np
 
 import mmreplay
+from mmreplay._util.progress import Advance, progress
+from mmreplay._util.tree import map_leaves
 from mmreplay.cli.command import CommandError, examples, json_option
 from mmreplay.cli.output import Row, duration, print_json, print_table, size
-from mmreplay.progress import Advance, progress
-from mmreplay.schema import build
 
 SAMPLE_SECONDS = 0.5
 SAMPLE_CALLS = range(3, 2000)  # the fewest, however slow, and the most, however quick
@@ -136,8 +136,12 @@ def _add_calls(batch: mmreplay.Batch) -> Iterator[tuple[tuple[Any, ...], int, An
         next_obs = batch.next_obs if batch.has_next_obs[row] else None
         fields = batch.obs, batch.action, batch.reward, next_obs, batch.terminated, batch.truncated
         pick = itemgetter(row)
-        values = tuple(None if field is None else build(field, pick) for field in fields)
-        yield values, int(batch.streams[row]), build(batch.extras, pick) if batch.extras else None
+        values = tuple(None if field is None else map_leaves(field, pick) for field in fields)
+        yield (
+            values,
+            int(batch.streams[row]),
+            map_leaves(batch.extras, pick) if batch.extras else None,
+        )
 
 
 def _rows(report: dict[str, Any]) -> Iterator[Row]:

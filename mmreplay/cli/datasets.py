@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
+from mmreplay._util.values import MAX_ID
 from mmreplay.cli.command import CommandError, examples, json_option
 from mmreplay.cli.output import print_json, printable
 from mmreplay.datasets import exporting, formats, importing
 from mmreplay.datasets.blocks import Summary
 from mmreplay.errors import Error
-from mmreplay.values import MAX_ID
 
 _fraction = click.option(
     "--fraction", type=float, default=1.0, help="Keep this share of the episodes."

@@ -6,12 +6,12 @@ import click
 import numpy as np
 
 import mmreplay
+from mmreplay._util.progress import is_watched, progress
 from mmreplay.cli.command import CommandError, Stop, examples, json_option, stop_on_signals
 from mmreplay.cli.output import print_json, printable, size
 from mmreplay.cli.players import Player, find_spec, make_player
 from mmreplay.errors import NotFoundError
-from mmreplay.kernel import MAX_STREAMS
-from mmreplay.progress import is_watched, progress
+from mmreplay.schema import MAX_STREAMS
 
 
 @click.command(

@@ -6,11 +6,11 @@ import os
 import click
 
 import mmreplay
+from mmreplay._util.progress import progress
+from mmreplay._util.staging import workspace
 from mmreplay.cli.command import CommandError, examples, json_option
 from mmreplay.cli.output import print_json, printable
-from mmreplay.progress import progress
 from mmreplay.sampling.runs import ids_of, runs_of
-from mmreplay.storage.staging import workspace
 from mmreplay.viewer import rendering
 from mmreplay.viewer.cameras import cameras
 

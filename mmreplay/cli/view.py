@@ -9,9 +9,9 @@ from contextlib import suppress
 import click
 
 import mmreplay
+from mmreplay._util.progress import is_watched
 from mmreplay.cli.command import CommandError, examples, json_option
 from mmreplay.cli.output import print_json, printable
-from mmreplay.progress import is_watched
 
 USUAL_PORT = 8741
 

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mmreplay._util.prefetching import Prefetch
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.values import Array
 from mmreplay.datasets import placeholders
 from mmreplay.datasets.inventory import Inventory
 from mmreplay.errors import FormatError
-from mmreplay.prefetching import Prefetch
-from mmreplay.schema import build, leaves
 from mmreplay.storage import rows
-from mmreplay.values import Array
 
 Item = TypeVar("Item")
 
@@ -64,7 +64,7 @@ class Block:
 
     def rows(self, which: Any) -> "Block":
         parts = {k: v for k, v in vars(self).items() if k != "stream" and v is not None}
-        return replace(self, **build(parts, lambda array: array[which]))
+        return replace(self, **map_leaves(parts, lambda array: array[which]))
 
 
 @dataclass

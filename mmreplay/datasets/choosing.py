@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from mmreplay import state
+from mmreplay._util import state
+from mmreplay._util.values import real_number
 from mmreplay.errors import ArgumentError
-from mmreplay.values import real_number
 
 
 def verdicts(fraction: Any, seed: Any) -> Iterator[bool]:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from mmreplay._util.tree import leaves
 from mmreplay.datasets.blocks import Job
 from mmreplay.datasets.roles import Roles
 from mmreplay.datasets.table import is_numeric, ordered_like
-from mmreplay.schema import leaves
 
 MARKS = ("terminated", "truncated", "ends", "starts")
 

@@ -13,12 +13,12 @@ from typing import IO, Any, NoReturn
 
 import numpy as np
 
-from mmreplay import pickles
+from mmreplay._util import pickles
+from mmreplay._util.values import Array
 from mmreplay.datasets import placeholders
 from mmreplay.datasets.blocks import Job
 from mmreplay.datasets.inventory import Watched
 from mmreplay.errors import FormatError
-from mmreplay.values import Array
 
 Files = dict[str, Callable[[], bytes]]
 

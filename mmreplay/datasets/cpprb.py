@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.tree import map_leaves
 from mmreplay.datasets import flat
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.columns import Columns
 from mmreplay.datasets.containers import npz_arrays
 from mmreplay.datasets.lazy import rolled
 from mmreplay.datasets.table import is_numeric, unlike
-from mmreplay.schema import build
 
 _MEMBERS = ("safe", "version", "data", "cache", "next_of", "Nstep")
 
@@ -55,8 +55,8 @@ def read(job: Job) -> Iterator[Block]:
         return
     ended = table.terminated | table.truncated
     breaks = table.breaks(job).copy()
-    oldest = build(table.obs, lambda array: array[:1])
-    breaks[-1:] = unlike(oldest, build(table.next_obs, lambda array: array[-1:]))
+    oldest = map_leaves(table.obs, lambda array: array[:1])
+    breaks[-1:] = unlike(oldest, map_leaves(table.next_obs, lambda array: array[-1:]))
     breaks &= ~ended
     is_unwrapped, inner = breaks[-1], np.flatnonzero(breaks[:-1])
     is_wrapped = not is_unwrapped and not ended[-1]  # the last slot runs on into the first
@@ -70,7 +70,7 @@ def read(job: Job) -> Iterator[Block]:
         names = ("terminated", "truncated", "ends", "starts")
         marks = {k: np.roll(getattr(table, k), -start) for k in names}
         trees = {
-            k: build(v, lambda a: rolled(a, start, count))
+            k: map_leaves(v, lambda a: rolled(a, start, count))
             for k, v in trees.items()
             if v is not None
         }

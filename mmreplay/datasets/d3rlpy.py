@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.values import Array
 from mmreplay.datasets import flat
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.containers import hdf5_file
@@ -14,8 +16,7 @@ from mmreplay.datasets.sinks import EpisodeWriter, new_hdf5_file
 from mmreplay.datasets.source import Run, Source
 from mmreplay.datasets.table import Table, last_only
 from mmreplay.errors import ArgumentError
-from mmreplay.schema import Leaf, build, leaves
-from mmreplay.values import Array
+from mmreplay.schema import Leaf
 
 _FINAL_ROW = "last_row_is_final_observation"  # our own attribute, which d3rlpy ignores
 
@@ -90,7 +91,7 @@ def _write_episode(source: Source, run: Run, has_final: bool, file: Any, number:
     for batch, ends in source.batches([run]):
         put(batch.obs, batch.action, batch.reward)
         if is_padded and ends[-1]:
-            final = build(batch.next_obs, lambda array: array[-1:])
+            final = map_leaves(batch.next_obs, lambda array: array[-1:])
             put(final, np.zeros_like(batch.action[-1:]), np.zeros_like(batch.reward[-1:]))
     file[f"terminated_{number}"] = np.bool_(terminated)
     if is_padded:

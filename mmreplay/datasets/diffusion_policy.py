@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.values import Array
 from mmreplay.datasets import jpeg2000
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.inventory import Watched
@@ -13,7 +14,6 @@ from mmreplay.datasets.lazy import ChunkedRows, Lazy
 from mmreplay.datasets.roles import Roles, nested
 from mmreplay.datasets.table import Table, ends_at, flags, is_numeric
 from mmreplay.datasets.zarr_input import ZarrInput, zarr_input
-from mmreplay.values import Array
 
 _ENDS = "meta/episode_ends"
 

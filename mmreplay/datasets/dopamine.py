@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.values import Array
 from mmreplay.datasets import dopamine_checkpoints
 from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job
 from mmreplay.datasets.dopamine_checkpoints import CORE, Checkpoint
 from mmreplay.datasets.table import LOST_FINALS
-from mmreplay.values import Array
 
 # Beside the columns, rows have "/end" and "/first": no file name can have a slash.
 

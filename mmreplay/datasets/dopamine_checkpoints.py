@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import opening, pickles
+from mmreplay import opening
+from mmreplay._util import pickles
+from mmreplay._util.values import Array
 from mmreplay.batch import differ
 from mmreplay.datasets import placeholders
 from mmreplay.datasets.blocks import Job, ahead, block_rows, row_bytes
 from mmreplay.datasets.containers import MAX_INFLATION, NpyStream
 from mmreplay.datasets.table import flags
-from mmreplay.values import Array
 
 CORE = ("observation", "action", "reward", "terminal")
 _STORE = re.compile(r"\$store\$_(.+)_ckpt\.([0-9]+)\.gz")

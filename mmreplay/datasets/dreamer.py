@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay import kernel
+from mmreplay._util.tree import leaves, map_leaves
 from mmreplay.datasets import unsupported
 from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job
 from mmreplay.datasets.containers import npz_arrays, watched_npz_arrays
 from mmreplay.datasets.roles import Roles
 from mmreplay.datasets.table import is_numeric
-from mmreplay.schema import build, leaves
+from mmreplay.schema import MAX_STREAMS
 
 _NAME = re.compile(r"([0-9]{8}T[0-9]{6}(?:F[0-9]+)?)-(\w{22})-(\w{22})-([0-9]+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -78,12 +78,12 @@ def read(job: Job) -> Iterator[Block]:
             rows["action"] = _actions(job, rows, one_hot)
             if carried is not None:
                 joined = map(np.concatenate, zip(leaves(carried), leaves(rows), strict=True))
-                rows = build(rows, lambda _, joined=joined: next(joined))  # type: ignore[misc]
-            carried = build(rows, lambda array: array[-1:])
+                rows = map_leaves(rows, lambda _, joined=joined: next(joined))  # type: ignore[misc]
+            carried = map_leaves(rows, lambda array: array[-1:])
             if ((rows["is_last"][:-1] == 0) & (rows["is_first"][1:] != 0)).any():
                 job.note("The last action of an abandoned episode has no outcome, and is lost.")
             block = _transitions(rows, is_new)
-            block.stream, is_new = number % kernel.MAX_STREAMS, is_new and len(rows["reward"]) < 2
+            block.stream, is_new = number % MAX_STREAMS, is_new and len(rows["reward"]) < 2
             yield block
         if carried is not None and not carried["is_last"].all():
             job.note(
@@ -110,7 +110,7 @@ def _rows(job: Job, chunk: _Chunk) -> dict[str, Any]:
         lazy |= {key: arrays[key] for key in ("reward", *_FLAGS)}
         if any(array.shape[:1] < (chunk.length,) for array in leaves(lazy)):
             raise job.fail(f"{os.path.basename(chunk.path)} has fewer rows than its name says")
-        rows: dict[str, Any] = build(lazy, lambda array: array[0 : chunk.length])
+        rows: dict[str, Any] = map_leaves(lazy, lambda array: array[0 : chunk.length])
     return rows
 
 
@@ -149,7 +149,7 @@ def _actions(job: Job, rows: dict[str, Any], one_hot: bool) -> Any:
 def _transitions(rows: dict[str, Any], is_new: bool) -> Block:
     """A transition takes its reward, flags and successor from the row after its own."""
     is_first, is_last, is_terminal = (rows[key] != 0 for key in _FLAGS)
-    now, later = build(rows, lambda a: a[:-1]), build(rows, lambda a: a[1:])
+    now, later = map_leaves(rows, lambda a: a[:-1]), map_leaves(rows, lambda a: a[1:])
     first = np.where(is_first[:-1], START, FOLLOWS)
     first[1:][is_last[:-2] & ~is_first[1:-1]] = CUT
     if is_new and not is_first[:1].any():

@@ -11,6 +11,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay import opening
+from mmreplay._util.progress import progress
+from mmreplay._util.staging import is_vacant, publish, workspace
+from mmreplay._util.system import explained, sync_file, sync_folder
+from mmreplay._util.values import absolute_path, as_ids, one_of, real_number, whole_number
 from mmreplay.datasets import d3rlpy, flat, minari_export, minari_root, native
 from mmreplay.datasets.blocks import Summary
 from mmreplay.datasets.choosing import verdicts
@@ -18,12 +22,8 @@ from mmreplay.datasets.containers import ZARR_MARKS, files_under
 from mmreplay.datasets.sinks import Sink
 from mmreplay.datasets.source import Run, Source, walk
 from mmreplay.errors import ArgumentError, CastError, EmptyError, ExistsError
-from mmreplay.progress import progress
 from mmreplay.replay import Replay
 from mmreplay.storage.read_ahead import read_ahead
-from mmreplay.storage.staging import is_vacant, publish, workspace
-from mmreplay.storage.system import explained, sync_file, sync_folder
-from mmreplay.values import absolute_path, as_ids, one_of, real_number, whole_number
 
 FORMATS = ("hdf5", "zarr", "d4rl", "minari", "d3rlpy")
 _SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".zarr": "zarr", ".zarr.zip": "zarr"}

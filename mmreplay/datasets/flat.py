@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.tree import leaves
+from mmreplay._util.values import Array
 from mmreplay.datasets import grids, members, unsupported
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.columns import MARKS, Columns
@@ -16,8 +18,6 @@ from mmreplay.datasets.sinks import Sink
 from mmreplay.datasets.source import Source
 from mmreplay.datasets.table import Table, ends_at, flags, is_numeric, unlike
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.schema import leaves
-from mmreplay.values import Array
 
 _NEVER_ROWS = ("virtual", "metadata")  # of D4RL
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.values import Array
 from mmreplay.datasets.blocks import Block, Job, block_rows, row_bytes
 from mmreplay.datasets.columns import Columns
 from mmreplay.datasets.table import Table, first_only, flags, is_numeric, last_only, unlike
 from mmreplay.errors import ArgumentError
-from mmreplay.schema import build, leaves
-from mmreplay.values import Array
 
 
 def _axes(tree: Any) -> tuple[int, ...]:
@@ -79,14 +79,14 @@ def is_episodes_by_steps(job: Job, columns: Columns) -> bool:
 def _runs_along_rows(columns: Columns) -> bool:
     """Whether most of the first observations go on along the second axis, and not the first."""
     count = min(_axes(columns.obs)[0], max(2, block_rows(row_bytes(columns.obs))))
-    obs = build(columns.obs, lambda array: array[0:count])
-    next_obs = build(columns.next_obs, lambda array: array[0:count])
-    if build(obs, np.shape) != build(next_obs, np.shape):
+    obs = map_leaves(columns.obs, lambda array: array[0:count])
+    next_obs = map_leaves(columns.next_obs, lambda array: array[0:count])
+    if map_leaves(obs, np.shape) != map_leaves(next_obs, np.shape):
         return False
 
     def share_that_goes_on(earlier: Any, later: Any) -> float:
-        before = build(next_obs, lambda array: array[earlier].reshape(-1, *array.shape[2:]))
-        after = build(obs, lambda array: array[later].reshape(-1, *array.shape[2:]))
+        before = map_leaves(next_obs, lambda array: array[earlier].reshape(-1, *array.shape[2:]))
+        after = map_leaves(obs, lambda array: array[later].reshape(-1, *array.shape[2:]))
         differs = unlike(after, before)
         return np.count_nonzero(~differs) / max(1, len(differs))
 
@@ -136,7 +136,7 @@ def blocks(job: Job, columns: Columns) -> Iterator[Block]:
 
 
 def _row(tree: Any, number: int) -> Any:
-    return build(tree, lambda array: None if array is None else array[number : number + 1][0])
+    return map_leaves(tree, lambda array: None if array is None else array[number : number + 1][0])
 
 
 def _marks(job: Job, array: Any, role: str, episodes: int, steps: int) -> Array:

@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from mmreplay._util.tree import map_leaves
+from mmreplay._util.values import Array
 from mmreplay.datasets.blocks import Job
 from mmreplay.datasets.containers import Hollow, hdf5_file, hdf5_member, hdf5_tree, text
 from mmreplay.datasets.inventory import Watched
 from mmreplay.errors import FormatError
-from mmreplay.schema import build
-from mmreplay.values import Array
 
 _FILTERS = {
     307: "bzip2",
@@ -81,7 +81,7 @@ class Hdf5Input:
                 return dataset if optional else dataset.refuse()
             return Dataset(dataset, partial(self._count_as_read, dataset))
 
-        return build(hdf5_tree(hdf5_member(group, name)), watch)
+        return map_leaves(hdf5_tree(hdf5_member(group, name)), watch)
 
     def _count_as_read(self, dataset: Any) -> None:
         self._read.add(hash(dataset))

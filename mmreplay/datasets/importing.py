@@ -12,7 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel, opening, state
+from mmreplay import opening
+from mmreplay._util import state
+from mmreplay._util.progress import progress
+from mmreplay._util.staging import STAGE_PREFIX, staged
+from mmreplay._util.values import absolute_path, one_of, whole_number
 from mmreplay.batch import differ
 from mmreplay.datasets import formats, placeholders
 from mmreplay.datasets.blocks import FOLLOWS, START, Block, Job, Summary, ahead
@@ -20,14 +24,12 @@ from mmreplay.datasets.choosing import verdicts
 from mmreplay.datasets.containers import files_under, visible_files
 from mmreplay.datasets.roles import ROLES
 from mmreplay.errors import ArgumentError, Error, ExistsError, FormatError, NotFoundError
-from mmreplay.progress import progress
 from mmreplay.replay import Replay
 from mmreplay.sampling import priorities
+from mmreplay.schema import MAX_STREAMS
 from mmreplay.storage.claim import has_store
 from mmreplay.storage.rows import Steps
-from mmreplay.storage.staging import STAGE_PREFIX, staged
 from mmreplay.storage.writer import Writer
-from mmreplay.values import absolute_path, one_of, whole_number
 
 
 def import_dataset(
@@ -199,7 +201,7 @@ def _store(replay: Replay, block: Block, summary: Summary, writer: Writer) -> No
         block.terminated,
         block.truncated,
     )
-    streams = np.full(count, whole_number(block.stream, "stream", 0, kernel.MAX_STREAMS - 1))
+    streams = np.full(count, whole_number(block.stream, "stream", 0, MAX_STREAMS - 1))
     rows, columns = writer.lay_out(
         Steps(count, *values, block.extras, streams, has_next_obs=block.has_next_obs)
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from mmreplay.values import Array
+from mmreplay._util.values import Array
 
 Kind = Literal["arrays", "attributes", "files", "links that lead nowhere"]
 

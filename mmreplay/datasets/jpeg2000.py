@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.values import Array
 from mmreplay.datasets.blocks import Job
 from mmreplay.datasets.containers import Files
-from mmreplay.values import Array
 
 
 def is_used_by(about: dict[str, Any]) -> bool:

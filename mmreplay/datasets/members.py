@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
-from mmreplay.values import Array
+from mmreplay._util.values import Array
 
 # Our own root attribute. Other writers encode nothing, so without it a name is the key itself.
 ENCODED = "names_are_percent_encoded"

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.tree import map_leaves
 from mmreplay.datasets import members, minari_arrow, minari_metadata
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.containers import numbered
@@ -21,7 +22,6 @@ from mmreplay.datasets.minari_values import (
     without_text,
 )
 from mmreplay.datasets.table import Table, flags, is_numeric
-from mmreplay.schema import build
 
 MAIN = "main_data.hdf5"
 NO_FINAL = "final_observation_is_unknown"  # our own attribute, which Minari ignores
@@ -82,10 +82,10 @@ def _hdf5_episodes(job: Job, folder: str, about: dict[str, Any]) -> Iterator[Tab
             episode = file[name]
             trees = [source.tree(episode, key) for key in ("observations", "actions", "rewards")]
             if name == names[0]:  # whose dtypes become the store's
-                trees = [build(tree, lambda a: _widened(file, a, names)) for tree in trees]
+                trees = [map_leaves(tree, lambda a: _widened(file, a, names)) for tree in trees]
             obs, action = (_with_images(job, trees[i], spaces[i]) for i in (0, 1))
             if NO_FINAL in episode.attrs:
-                obs = build(obs, lambda array: first_rows(array, array.shape[0] - 1))
+                obs = map_leaves(obs, lambda array: first_rows(array, array.shape[0] - 1))
             terminated, truncated = (
                 flags(job, source.tree(episode, key), key)
                 for key in ("terminations", "truncations")

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.tree import map_leaves
 from mmreplay.datasets import members, minari_metadata
 from mmreplay.datasets.minari import MAIN, NO_FINAL
 from mmreplay.datasets.minari_root import Place
 from mmreplay.datasets.sinks import EpisodeWriter, new_hdf5_file
 from mmreplay.datasets.source import Run, Source
 from mmreplay.errors import EmptyError
-from mmreplay.schema import build
 
 
 def write(source: Source, path: str, place: Place) -> None:
@@ -66,7 +66,7 @@ def _write_episode(
     for batch, _ in source.batches([run]):
         later = {"observations": batch.next_obs, "infos": batch.extras}
         if batch.ids[0] == run.first:
-            opening = {"observations": batch.obs, "infos": build(batch.extras, np.zeros_like)}
+            opening = {"observations": batch.obs, "infos": map_leaves(batch.extras, np.zeros_like)}
             for name, values in members.paths(opening):
                 writer.put(name, values[:1], length + 1)
         for name, values in members.paths(later):

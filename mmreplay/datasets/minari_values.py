@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.values import Array
 from mmreplay.datasets.blocks import Job
 from mmreplay.datasets.lazy import Lazy
 from mmreplay.datasets.table import is_numeric
-from mmreplay.schema import build, leaves
-from mmreplay.values import Array
 
 # What Minari says of each episode that only repeats its rows.
 EPISODE_BOOKKEEPING = (
@@ -67,12 +67,12 @@ def common_infos(episodes: Iterable[tuple[Any, int]]) -> dict[str, Any]:
     for infos, steps in episodes:
         here = {key: tree for key, tree in infos.items() if _covers(tree, steps)}
         if common is None:
-            shapes = build(here, lambda array: array.shape[1:])
-            common = build(here, lambda array: array.dtype)
+            shapes = map_leaves(here, lambda array: array.shape[1:])
+            common = map_leaves(here, lambda array: array.dtype)
         common = {
             key: _promoted(dtypes, here[key])
             for key, dtypes in common.items()
-            if key in here and build(here[key], lambda array: array.shape[1:]) == shapes[key]
+            if key in here and map_leaves(here[key], lambda array: array.shape[1:]) == shapes[key]
         }
         if not common:
             break

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mmreplay import schema as schemas
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.values import Array, Ids
 from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Block, Job, block_rows
 from mmreplay.datasets.containers import text
 from mmreplay.datasets.hdf5_input import hdf5_input
@@ -21,10 +23,8 @@ from mmreplay.datasets.source import Source
 from mmreplay.datasets.zarr_input import ZarrInput, zarr_input
 from mmreplay.sampling import samplers
 from mmreplay.sampling.priorities import JOURNAL
-from mmreplay.schema import Leaf, build, leaves, transition_bytes
-from mmreplay.storage.stacks import UNSTACKED, Stack
+from mmreplay.schema import UNSTACKED, Leaf, Stack, transition_bytes
 from mmreplay.storage.store import Store
-from mmreplay.values import Array, Ids
 
 ATTRIBUTE, VERSION = "mmreplay", 1
 _FLAGS = ("terminated", "truncated", "has_next_obs", "is_first", "is_last")
@@ -177,7 +177,7 @@ def _read(job: Job, attrs: Any, get: Callable[[str], Any]) -> Iterator[Block]:
             raise job.fail(
                 f"columns of unequal length: {name} has {array.shape[0]} rows, not {count}"
             )
-    arrays, frames = build((arrays, frames), ChunkedRows)
+    arrays, frames = map_leaves((arrays, frames), ChunkedRows)
 
     # Stacks that slide along axis 0 are views of their frames; others must be copied out.
     framed = sum(leaf.size // stacks.get(leaf.name, UNSTACKED).depth for leaf in leaves(schema))
@@ -210,9 +210,12 @@ def _parts(streams: Array, indexes: list[Ids], small: int, can_view: bool) -> It
 
 
 def _block(schema: Any, rows: dict[str, Array], pairs: dict[str, Any], first: Array) -> Block:
-    obs, next_obs = (build(schema["obs"], lambda leaf, i=i: pairs[leaf.name][i]) for i in (0, 1))  # type: ignore[misc]
+    obs, next_obs = (
+        map_leaves(schema["obs"], lambda leaf, i=i: pairs[leaf.name][i])
+        for i in (0, 1)  # type: ignore[misc]
+    )
     action, reward, extras = (
-        build(schema[name], lambda leaf: rows[_name(leaf)]) for name in schemas.FIELDS[1:]
+        map_leaves(schema[name], lambda leaf: rows[_name(leaf)]) for name in schemas.FIELDS[1:]
     )
     ends = rows["terminated"], rows["truncated"], rows["has_next_obs"]
     stream = int(rows["stream"][0])

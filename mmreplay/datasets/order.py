@@ -6,8 +6,8 @@ that next row for an episode's start would pad its history with zeros that the a
 
 import numpy as np
 
+from mmreplay._util.values import Array
 from mmreplay.datasets.blocks import CUT, FOLLOWS, START, Job
-from mmreplay.values import Array
 
 # An episode that ends after one step without a flag is rare, unless rows are missing or mixed.
 _MAX_SHARE_OF_LONE_ROWS = 0.05

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from mmreplay._util.tree import leaves
 from mmreplay.batch import differ
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.containers import numbered, text
@@ -11,7 +12,6 @@ from mmreplay.datasets.hdf5_input import hdf5_input
 from mmreplay.datasets.roles import Roles
 from mmreplay.datasets.table import Table, first_only, flags, last_only
 from mmreplay.errors import ArgumentError
-from mmreplay.schema import leaves
 
 
 def read(job: Job) -> Iterator[Block]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from mmreplay._util.values import Array
 from mmreplay.datasets.blocks import Job
 from mmreplay.errors import ArgumentError
-from mmreplay.values import Array
 
 _USUAL_NAMES = {
     "obs": "observations observation obs obses states state screens",

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel, pickles
+from mmreplay._util import pickles
+from mmreplay._util.pickles import StandIn
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.values import Array
 from mmreplay.datasets.blocks import Block, Job
 from mmreplay.datasets.lazy import Lazy, rolled
 from mmreplay.datasets.table import Table, is_numeric
-from mmreplay.pickles import StandIn
-from mmreplay.schema import build, leaves
-from mmreplay.values import Array
+from mmreplay.schema import MAX_STREAMS
 
 _COLUMNS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 _REQUIRED = {"observations", "actions", "rewards", "dones", "pos", "full"}
@@ -28,7 +29,7 @@ def read(job: Job) -> Iterator[Block]:
     buffer = _load(job)
     size, envs = buffer["dones"].shape
     pos, full = int(buffer["pos"]), bool(buffer["full"])
-    if not 0 <= pos <= size or envs > kernel.MAX_STREAMS:
+    if not 0 <= pos <= size or envs > MAX_STREAMS:
         raise job.fail(f"it has the position {pos} in {size} rows of {envs} environments")
     lean = buffer.get("next_observations") is None
     # In the memory mode, the newest successor has overwritten the oldest row's observation.
@@ -94,7 +95,7 @@ def _extras(job: Job, buffer: dict[str, Any]) -> list[str]:
 
 def _table(buffer: dict[str, Any], extras: list[str], env: int, start: int, count: int) -> Table:
     def column(name: str, rows: int = count, space: Any = None) -> Any:
-        return build(
+        return map_leaves(
             _unboxed(buffer[name], space), lambda array: rolled(array[:, env], start, rows)
         )
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.values import Array
+from mmreplay._util.values import Array
 
 CHUNK_BYTES = 1 << 20
 _CHUNKS_AT_ONCE = 8

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmreplay._util.progress import Advance
+from mmreplay._util.values import Array, Ids
 from mmreplay.batch import Batch
 from mmreplay.datasets.blocks import Summary, block_rows
-from mmreplay.progress import Advance
 from mmreplay.replay import Replay
 from mmreplay.schema import transition_bytes
 from mmreplay.storage.store import Store
-from mmreplay.values import Array, Ids
 
 
 class Run(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.values import NUMERIC_KINDS, Array
 from mmreplay.batch import differ
 from mmreplay.datasets import order
 from mmreplay.datasets.blocks import START, Block, Job, block_rows, row_bytes
-from mmreplay.schema import build, leaves
-from mmreplay.values import NUMERIC_KINDS, Array
 
 LOST_FINALS = "The file has no final observations, so each episode's last next_obs is unknown."
 
@@ -118,7 +118,7 @@ class Table:
             )
             yield Block(
                 obs,
-                build(action, _scalar_if_discrete) if self.boxes_discrete else action,
+                map_leaves(action, _scalar_if_discrete) if self.boxes_discrete else action,
                 _scalar(reward),
                 next_obs,
                 self.terminated[rows],
@@ -138,7 +138,7 @@ class Table:
             if not all(getattr(array, "shape", ()) and is_numeric(array) for array in leaves(tree)):
                 raise job.fail(f"{self.name} {name}: expected arrays of numbers".strip())
         shapes = [
-            build(tree, lambda a: a.shape[1:])
+            map_leaves(tree, lambda a: a.shape[1:])
             for tree in (self.obs, parts.get("next_obs", self.obs))
         ]
         if shapes[0] != shapes[1]:
@@ -174,7 +174,7 @@ def _read(tree: Any, low: int, high: int, padded_to: int = 0) -> Any:
         values = np.asarray(array[low : min(high, array.shape[0])])
         return np.concatenate([values, values[-1:]]) if len(values) < padded_to else values
 
-    return build(tree, read)
+    return map_leaves(tree, read)
 
 
 def _scalar(array: Array) -> Array:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from mmreplay._util.values import MAX_FLOAT32
 from mmreplay.errors import ArgumentError, warn
 from mmreplay.replay import Replay
 from mmreplay.schema import Field
-from mmreplay.values import MAX_FLOAT32
 
 _BOUNDS = ("low", "high", "n", "nvec", "start")
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.values import Array, Ids, as_ids, one_of, whole_number
 from mmreplay.batch import differ
 from mmreplay.errors import ArgumentError, ClosedError, needs
-from mmreplay.kernel import MAX_STREAMS
 from mmreplay.replay import Replay
-from mmreplay.values import Array, Ids, as_ids, one_of, whole_number
+from mmreplay.schema import MAX_STREAMS
 
 with needs("mmreplay[gymnasium]"):
     import gymnasium

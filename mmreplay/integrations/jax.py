@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.values import cast
 from mmreplay.batch import Batch, mapped
 from mmreplay.errors import CastError, needs
-from mmreplay.values import cast
 
 with needs("jax"):
     import jax

@@ -11,19 +11,11 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from mmreplay import pooling, state
-from mmreplay.batch import Batch, first_ids
-from mmreplay.errors import ArgumentError, CastError, EmptyError, needs
-from mmreplay.replay import Replay
-from mmreplay.sampling import priorities as priority_values
-from mmreplay.sampling import samplers
-from mmreplay.sampling.episodes import Episode, episodes
-from mmreplay.sampling.options import ViewOptions
-from mmreplay.sampling.requests import Request
-from mmreplay.sampling.runs import runs_of
-from mmreplay.schema import build
-from mmreplay.storage.staging import require_vacant
-from mmreplay.values import (
+from mmreplay import pooling
+from mmreplay._util import state
+from mmreplay._util.staging import require_vacant
+from mmreplay._util.tree import map_leaves
+from mmreplay._util.values import (
     Array,
     Ids,
     absolute_path,
@@ -34,6 +26,15 @@ from mmreplay.values import (
     true_or_false,
     whole_number,
 )
+from mmreplay.batch import Batch, first_ids
+from mmreplay.errors import ArgumentError, CastError, EmptyError, needs
+from mmreplay.replay import Replay
+from mmreplay.sampling import priorities as priority_values
+from mmreplay.sampling import samplers
+from mmreplay.sampling.episodes import Episode, episodes
+from mmreplay.sampling.options import ViewOptions
+from mmreplay.sampling.requests import Request
+from mmreplay.sampling.runs import runs_of
 from mmreplay.verbs import Adding, Sampling
 
 with needs("mmreplay[ray]"):
@@ -142,7 +143,7 @@ class ShardedReplay(Adding, Sampling):
     def update_extras(self, ids: Any, values: Mapping[str, Any]) -> None:
         """As `Replay`'s. A value that does not fit its extra is reported by a later call."""
         self._handle.update(
-            as_ids(ids), build(dict(values), lambda value: as_array(value, "values"))
+            as_ids(ids), map_leaves(dict(values), lambda value: as_array(value, "values"))
         )
 
     def commit(self) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.values import absolute_path, true_or_false, whole_number
 from mmreplay.batch import Batch, mapped
 from mmreplay.errors import ArgumentError, CastError, needs, warn
 from mmreplay.mixing import Mix
 from mmreplay.replay import Replay
 from mmreplay.sampling.samplers import Uniform
 from mmreplay.sampling.selection import field_names
-from mmreplay.values import absolute_path, true_or_false, whole_number
 from mmreplay.verbs import Sampling
 
 with needs("torch"):

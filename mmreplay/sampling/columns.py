@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from mmreplay._util.values import Ids
 from mmreplay.sampling.selection import full_name, select
 from mmreplay.schema import Leaf
 from mmreplay.storage.store import Store
-from mmreplay.values import Ids
 
 _ENDINGS = ("terminated", "truncated", "has_next_obs", "streams")
 

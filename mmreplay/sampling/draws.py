@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay._util.values import Ids
 from mmreplay.errors import EmptyError
 from mmreplay.sampling.masses import Floats, Masses
-from mmreplay.values import Ids
 
 if TYPE_CHECKING:
     from numpy.random import Generator

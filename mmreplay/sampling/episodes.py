@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Unpack
 
+from mmreplay._util.values import Ids
 from mmreplay.batch import Batch
 from mmreplay.sampling.options import ViewOptions
 from mmreplay.sampling.runs import ENDINGS, Runs
-from mmreplay.values import Ids
 
 
 @dataclass(slots=True, eq=False)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay._util.values import Ids, whole_number
 from mmreplay.errors import ArgumentError
-from mmreplay.values import Ids, whole_number
 
 if TYPE_CHECKING:
     from numpy.random import Generator

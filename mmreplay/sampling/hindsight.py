@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from mmreplay._util.values import MAX_ID, Array, Ids, as_array, one_of, real_number
 from mmreplay.errors import ArgumentError, CastError
 from mmreplay.sampling.columns import column
 from mmreplay.schema import Leaf
 from mmreplay.storage.store import Store
-from mmreplay.values import MAX_ID, Array, Ids, as_array, one_of, real_number
 
 if TYPE_CHECKING:
     from numpy.random import Generator

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay import kernel
+from mmreplay._util.values import Ids
 from mmreplay.sampling.samplers import Prioritized
-from mmreplay.values import Ids
 
 Floats = NDArray[np.float64]
 SUMMED_RANKS = 1024

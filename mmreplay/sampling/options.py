@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any, Literal, TypedDict
 
 from mmreplay import kernel
+from mmreplay._util.values import Array, one_of, real_number, true_or_false, whole_number
 from mmreplay.errors import CastError
 from mmreplay.sampling.selection import field_names
-from mmreplay.values import Array, one_of, real_number, true_or_false, whole_number
 
 MAX_HISTORY = 4096
 MAX_LENGTH = 1 << 24

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay import kernel
+from mmreplay._util.interrupts import run_to_end
+from mmreplay._util.values import MAX_FLOAT32, MAX_ID, Ids, as_array, cast, real_number
 from mmreplay.errors import ArgumentError, DamageError
-from mmreplay.interrupts import run_to_end
 from mmreplay.storage.folder import Folder
 from mmreplay.storage.journal import Journal, Mark
 from mmreplay.storage.store import Store
-from mmreplay.values import MAX_FLOAT32, MAX_ID, Ids, as_array, cast, real_number
 
 JOURNAL = "priorities"
 RECORD_ROWS = 1 << 18

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from mmreplay._util.values import Ids, real_number, true_or_false, whole_number
 from mmreplay.batch import Batch
 from mmreplay.sampling import views
 from mmreplay.sampling.hindsight import Relabelling
 from mmreplay.sampling.options import MAX_LENGTH, ViewOptions, view_of
 from mmreplay.storage.store import Store
-from mmreplay.values import Ids, real_number, true_or_false, whole_number
 
 Windows = tuple[Any, Any, Any, Any, Any]  # length, pad, cross_runs, stride and episode_starts
 

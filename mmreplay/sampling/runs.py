@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.progress import Advance, unwatched
+from mmreplay._util.progress import Advance, unwatched
+from mmreplay._util.values import MAX_ID, Array, Ids
 from mmreplay.storage.filesets import FileSet
 from mmreplay.storage.store import Store
-from mmreplay.values import MAX_ID, Array, Ids
 
 CHUNK_ROWS = 1 << 14  # the arrays of a larger chunk would be fresh pages each time
 ENDINGS: tuple[Any, ...] = (None, "terminated", "truncated")

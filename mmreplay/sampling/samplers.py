@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from mmreplay._util.values import MAX_FLOAT32, one_of, real_number, true_or_false
 from mmreplay.errors import ArgumentError, CastError, DamageError
-from mmreplay.values import MAX_FLOAT32, one_of, real_number, true_or_false
 
 MAX_ALPHA = 6.0  # beyond this, the mass of a float32 priority may not fit a float64
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._util.tree import leaves
+from mmreplay._util.values import Ids
 from mmreplay.errors import ArgumentError, EmptyError, NotHeldError
-from mmreplay.schema import Leaf, leaves
+from mmreplay.schema import Leaf
 from mmreplay.storage import excerpts
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.overlay import overlay_of
 from mmreplay.storage.store import Store
-from mmreplay.values import Ids
 
 GROUPS = ("obs", "action", "reward", "next_obs", "extras")
 FLAGS = ("terminated", "truncated", "has_next_obs", "streams", "is_first", "ids")

@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from mmreplay import kernel
+from mmreplay._util.values import Array, Ids
 from mmreplay.sampling import draws, samplers
 from mmreplay.sampling.masses import Masses, masses_of
 from mmreplay.sampling.priorities import Priorities
 from mmreplay.sampling.requests import Request
 from mmreplay.sampling.samplers import Prioritized, Sampler
 from mmreplay.storage.store import Store
-from mmreplay.values import Array, Ids
 
 if TYPE_CHECKING:
     from numpy.random import Generator

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay._util.values import Array, Ids, as_array
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.sampling.hindsight import Relabelling
 from mmreplay.sampling.options import View
 from mmreplay.sampling.selection import select
 from mmreplay.storage.store import Store
-from mmreplay.values import Array, Ids, as_array
 
 SHORT_WINDOW = 16  # up to this, walking a window twice costs more than padding it
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from mmreplay._util.lock import LOCK_NAME, Lock
+from mmreplay._util.staging import entries
+from mmreplay._util.system import explained, make_folders
 from mmreplay.errors import ExistsError, FormatError
 from mmreplay.storage import header as headers
 from mmreplay.storage.filesets import is_data_file
 from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME
-from mmreplay.storage.lock import LOCK_NAME, Lock
-from mmreplay.storage.staging import entries
-from mmreplay.storage.system import explained, make_folders
 
 Result = TypeVar("Result")
 _IGNORED = {LOCK_NAME, DRAFT_NAME, ".DS_Store", ".gitkeep", ".gitignore"}

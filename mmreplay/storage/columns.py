@@ -3,7 +3,8 @@
 from typing import Any
 
 from mmreplay import kernel
-from mmreplay.schema import Leaf, Schema, leaves
+from mmreplay._util.tree import leaves
+from mmreplay.schema import Leaf, Schema
 
 STEP_BYTES = 4
 LINK_BYTES = 6

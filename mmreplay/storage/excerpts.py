@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay._util.values import Array, Ids
 from mmreplay.storage.columns import LINK_FILE, WINDOW_BYTES
 from mmreplay.storage.store import Store
-from mmreplay.values import Array, Ids
 
 
 @dataclass

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mmreplay import kernel
+from mmreplay._util.system import explained
 from mmreplay.errors import DamageError, MissingFileError
 from mmreplay.schema import Leaf
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import SET_NAME, Framing, SetInfo
-from mmreplay.storage.system import explained
 
 SUMS = ".crc"
 COMPARED_BYTES = 4 << 20

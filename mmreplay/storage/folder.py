@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from mmreplay import kernel
+from mmreplay._util.lock import Lock
+from mmreplay._util.system import explained, is_alarm, sync_file, sync_folder
 from mmreplay.errors import Error, StorageError
-from mmreplay.storage.lock import Lock
-from mmreplay.storage.system import explained, is_alarm, sync_file, sync_folder
 
 MAX_OPEN_FILES = 64
 WRITEBACK_BYTES = 8 << 10

@@ -9,13 +9,12 @@ from typing import Any
 
 from mmreplay import kernel
 from mmreplay import schema as schemas
+from mmreplay._util.system import explained
+from mmreplay._util.values import MAX_ID
 from mmreplay.errors import DamageError, Error, FormatError, NotFoundError
-from mmreplay.schema import Declared, Leaf
+from mmreplay.schema import Declared, Leaf, Stack
 from mmreplay.storage import stacks
 from mmreplay.storage.columns import ENTRY_BYTES, LINK_FILE, Columns
-from mmreplay.storage.stacks import Stack
-from mmreplay.storage.system import explained
-from mmreplay.values import MAX_ID
 
 HEADER_NAME = "index.json"
 DRAFT_NAME = "index.json.tmp"

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mmreplay._util.values import Array, Ids
 from mmreplay.errors import DamageError
 from mmreplay.schema import Leaf
 from mmreplay.storage.folder import Folder
 from mmreplay.storage.journal import FLUSH_BYTES, Journal, Mark
 from mmreplay.storage.store import Store
-from mmreplay.values import Array, Ids
 
 MIN_COMPACTED_BYTES = 256 << 10
 

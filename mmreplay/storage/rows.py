@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay import kernel
+from mmreplay._util.values import Array, Ids, as_array, as_flags, as_ids
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.schema import FIELDS, match
 from mmreplay.storage.columns import Columns
-from mmreplay.values import Array, Ids, as_array, as_flags, as_ids
 
 TERMINATED, TRUNCATED, HAS_NEXT = 1, 2, 4
 CUT = 2  # in Rows.first: a new run begins mid-episode, even if it could continue

@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mmreplay import kernel
+from mmreplay._util.progress import Advance, progress
+from mmreplay._util.staging import staged
+from mmreplay._util.system import explained
 from mmreplay.errors import DamageError, Error
-from mmreplay.progress import Advance, progress
 from mmreplay.storage.filesets import SUMS, FileSet, new_name
 from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME, SetInfo, new_lineage
-from mmreplay.storage.staging import staged
 from mmreplay.storage.store import Store
-from mmreplay.storage.system import explained
 
 COPY_BYTES = 4 << 20
 

@@ -2,31 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay._util.values import Array, whole_number
 from mmreplay.errors import ArgumentError
-from mmreplay.schema import Leaf
-from mmreplay.values import Array, whole_number
+from mmreplay.schema import UNSTACKED, Leaf, Stack
 
 MIN_SCREEN_BYTES = 256  # smaller observations are quicker, and hardly larger, as plain columns
 MIN_PITCH = MAX_PIXEL = 16
 MAX_GUESSED_DEPTH = 32
 MAX_GUESSED_AXIS = 64  # a longer axis of an image is its height or width
-
-
-@dataclass(frozen=True)
-class Stack:
-    """An observation is `depth` frames, oldest first, that share `axis` equally."""
-
-    depth: int
-    axis: int = 0
-
-
-UNSTACKED = Stack(1)
 
 
 def declare(stack: Any) -> Any:

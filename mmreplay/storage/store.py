@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import schema as schemas
+from mmreplay._util.tree import leaves
 from mmreplay.errors import DamageError
 from mmreplay.storage import header as headers
 from mmreplay.storage.columns import ENTRY_BYTES, Columns
@@ -135,7 +135,7 @@ class Store:
             "stack": screens,
             "schema": {
                 leaf.name: {"shape": list(leaf.shape), "dtype": leaf.dtype.name}
-                for leaf in schemas.leaves(columns.schema or ())
+                for leaf in leaves(columns.schema or ())
             },
             "format_version": headers.VERSION,
         }

@@ -12,8 +12,11 @@ from typing import Any
 
 from mmreplay import kernel
 from mmreplay import schema as schemas
+from mmreplay._util.system import explained
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.values import MAX_ID
 from mmreplay.errors import ArgumentError, StorageError, warn
-from mmreplay.schema import Leaf
+from mmreplay.schema import UNSTACKED, Leaf
 from mmreplay.storage import policy, stacks
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.filesets import FileSet, is_data_file
@@ -23,8 +26,6 @@ from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME, MAX_HEADER_BYTES, S
 from mmreplay.storage.journal import Journal
 from mmreplay.storage.rows import Rows, Steps, lay_out
 from mmreplay.storage.store import Store
-from mmreplay.storage.system import explained
-from mmreplay.values import MAX_ID
 
 MIN_BREAKS = 50  # Fewer may be chance, such as the first short episodes with no end flag.
 
@@ -66,8 +67,8 @@ class Writer:
             return slots[-1]
 
         trees: Any = columns.schema or dict.fromkeys(schemas.FIELDS, ())
-        obs, action, reward, extras = (schemas.build(trees[f], slot) for f in schemas.FIELDS)
-        next_obs = schemas.build(trees["obs"], partial(slot, prefix="next_"))
+        obs, action, reward, extras = (map_leaves(trees[f], slot) for f in schemas.FIELDS)
+        next_obs = map_leaves(trees["obs"], partial(slot, prefix="next_"))
         appender = kernel.Appender(store.log, (obs, next_obs, action, reward, extras), slots)
         appender.capacity = store.header.capacity or MAX_ID
         appender.deadline = self._deadline
@@ -86,13 +87,13 @@ class Writer:
         if columns.schema is None:
             header = self.store.header
             schema = schemas.infer(header.declared, steps.fields(), steps.count is not None)
-            observed = list(schemas.leaves(schema["obs"]))
+            observed = list(leaves(schema["obs"]))
             declared = stacks.declared_stacks(header.stack, observed)
             screens = [
                 leaf.name
                 for leaf in observed
                 if leaf.size >= stacks.MIN_SCREEN_BYTES
-                or declared.get(leaf.name, stacks.UNSTACKED).depth > 1
+                or declared.get(leaf.name, UNSTACKED).depth > 1
             ]
             columns = Columns(schema, screens)
         return lay_out(steps, columns), columns

@@ -1,9 +1,9 @@
 """Which observations of a store are pictures, and the frames that each of them holds."""
 
-from mmreplay import pictures
+from mmreplay._util import pictures
+from mmreplay._util.values import Array
 from mmreplay.errors import ArgumentError
 from mmreplay.replay import Replay
-from mmreplay.values import Array
 
 
 def frames_of(replay: Replay, name: str, observation: Array) -> list[Array]:

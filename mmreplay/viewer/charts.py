@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.values import Array, Ids
+from mmreplay._util.values import Array, Ids
 
 BINS = 40
 POINTS = 300

@@ -6,11 +6,11 @@ from typing import IO
 
 from PIL import Image
 
-from mmreplay import pictures
+from mmreplay._util import pictures
+from mmreplay._util.progress import progress
+from mmreplay._util.values import Ids
 from mmreplay.errors import ArgumentError
-from mmreplay.progress import progress
 from mmreplay.replay import Replay
-from mmreplay.values import Ids
 from mmreplay.viewer.cameras import frames_of
 from mmreplay.viewer.charts import evenly_spaced
 

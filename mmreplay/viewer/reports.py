@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import pictures
+from mmreplay._util import pictures
+from mmreplay._util.tree import leaves
+from mmreplay._util.values import Array, Ids, one_of
 from mmreplay.errors import ArgumentError, NotHeldError
 from mmreplay.replay import Replay
 from mmreplay.sampling.runs import ENDINGS, Runs, ids_of, runs_of
 from mmreplay.sampling.samplers import Prioritized
-from mmreplay.schema import Leaf, leaves
-from mmreplay.values import Array, Ids, one_of
+from mmreplay.schema import Leaf
 from mmreplay.viewer import charts
 from mmreplay.viewer.cameras import frames_of
 

@@ -97,7 +97,7 @@ def test_its_store_works_with_the_commands(kind, path, tmp_path):
 @every_class
 def test_the_store_of_something_else_is_left_alone(kind, path):
     with mmreplay.open(path) as replay:
-        replay.extend(*[np.arange(500)] * 4, True)
+        replay.extend(*[np.arange(500)] * 4, [True] * 500)
     before = contents(path)
     with pytest.raises(ValueError, match=r"written by mmreplay\.open"):
         kind(*CLASSES[kind][0], path=path)

@@ -7,7 +7,7 @@ import pytest
 import tqdm
 
 import mmreplay
-from mmreplay import progress
+from mmreplay._util import progress
 
 
 def test_atari_figures_leave_no_trace(cli, contents, store, tmp_path, monkeypatch):

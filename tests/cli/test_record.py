@@ -13,9 +13,9 @@ from ale_py.vector_env import AtariVectorEnv
 from gymnasium.envs.registration import EnvSpec
 
 import mmreplay
+from mmreplay._util.tree import leaves
 from mmreplay.errors import NotFoundError
 from mmreplay.integrations.gymnasium import Record
-from mmreplay.schema import leaves
 
 
 def read(store):

@@ -9,7 +9,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 
-from mmreplay import pickles
+from mmreplay._util import pickles
 from mmreplay.errors import FormatError
 from tests.support import assert_same
 

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "simd.h"
+#include "codec/simd.h"
 
 #define REQUIRE(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), abort()))
 

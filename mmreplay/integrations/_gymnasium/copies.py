@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.schema import build
-from mmreplay.values import Ids
+from mmreplay._util.tree import map_leaves
+from mmreplay._util.values import Ids
 
 
 def copy_of(value: Any) -> Any:
-    return build(value, _copy_leaf)
+    return map_leaves(value, _copy_leaf)
 
 
 def _copy_leaf(value: Any) -> Any:
@@ -34,7 +34,7 @@ class Latest:
         """What a later `put` of the same rows leaves unchanged."""
         if rows is None:
             return self.values
-        return build(self.values, lambda leaf: np.asarray(leaf)[rows])
+        return map_leaves(self.values, lambda leaf: np.asarray(leaf)[rows])
 
     def _with_rows(self, held: Any, rows: Ids, values: Any) -> Any:
         if isinstance(values, dict):

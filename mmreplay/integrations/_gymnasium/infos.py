@@ -9,8 +9,8 @@ from unittest import mock
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from mmreplay._util.values import Array
 from mmreplay.errors import ArgumentError
-from mmreplay.values import Array
 
 _REQUIRED = object()
 Places = set[tuple[str, int]]  # each is a key of a vector's info, and a row that has it

@@ -10,6 +10,8 @@ import numpy as np
 import ray
 
 from mmreplay import kernel, updates
+from mmreplay._util.tree import map_leaves
+from mmreplay._util.values import Array, Ids
 from mmreplay.errors import ArgumentError, ClosedError, WaitError, warn
 from mmreplay.integrations._ray.cluster import result
 from mmreplay.integrations._ray.limiter import Counts, RateLimit
@@ -18,9 +20,8 @@ from mmreplay.integrations._ray.parcels import Packer
 from mmreplay.integrations._ray.shard import Status
 from mmreplay.sampling import samplers
 from mmreplay.sampling.requests import Request
-from mmreplay.schema import build, warn_of_reward_axis
+from mmreplay.schema import warn_of_reward_axis
 from mmreplay.storage.rows import Steps
-from mmreplay.values import Array, Ids
 
 PARCEL_ROWS = 256
 PARCEL_BYTES = 4 << 20
@@ -259,4 +260,4 @@ def _rows(values: Any, own: Array) -> Any:
         chosen: Array = array[own]
         return chosen
 
-    return build(values, select)
+    return map_leaves(values, select)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from mmreplay._util.values import real_number, whole_number
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations._ray.shard import Status
-from mmreplay.values import real_number, whole_number
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import ray
 
+from mmreplay._util.values import Array, Ids
 from mmreplay.errors import WaitError, warn
 from mmreplay.integrations._ray.cluster import result
 from mmreplay.integrations._ray.parcels import Parcel
 from mmreplay.integrations._ray.shard import Message, Receipt, Update
-from mmreplay.values import Array, Ids
 
 MAX_IN_FLIGHT = 8
 OVERHEAD_BYTES = 1000  # of one message

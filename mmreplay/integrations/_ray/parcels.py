@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay._util.lock import Lock
+from mmreplay._util.values import MAX_ID, Array
 from mmreplay.sampling import views
 from mmreplay.sampling.options import PLAIN
 from mmreplay.schema import transition_bytes
@@ -13,11 +15,9 @@ from mmreplay.storage.columns import Columns
 from mmreplay.storage.filesets import FileSet
 from mmreplay.storage.folder import Folder
 from mmreplay.storage.header import TAIL_BYTES, Framing, Header
-from mmreplay.storage.lock import Lock
 from mmreplay.storage.rows import Rows, Steps
 from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
-from mmreplay.values import MAX_ID, Array
 
 UNPACKED_BYTES = 4 << 20  # at a time
 

@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 
 from mmreplay import opening, updates
+from mmreplay._util.progress import progress
+from mmreplay._util.staging import workspace
+from mmreplay._util.tree import map_leaves
+from mmreplay._util.values import Array, Ids
 from mmreplay.batch import Batch, joined, mapped
 from mmreplay.errors import NotHeldError
 from mmreplay.integrations._ray.client import Client
 from mmreplay.integrations._ray.link import DOWN
-from mmreplay.progress import progress
 from mmreplay.replay import Replay
 from mmreplay.sampling.epochs import blocks
 from mmreplay.sampling.requests import Request
 from mmreplay.sampling.samplers import Prioritized
-from mmreplay.schema import build, transition_bytes
+from mmreplay.schema import transition_bytes
 from mmreplay.storage.rows import CUT, Steps
-from mmreplay.storage.staging import workspace
-from mmreplay.values import Array, Ids
 
 COPY_BYTES = 16 << 20
 
@@ -51,7 +52,7 @@ def routed(client: Client, ids: Ids, function: Callable[..., Any], *columns: Arr
         return array[order].reshape(ids.shape + array.shape[1:])
 
     whole = joined(parts)
-    return mapped(whole, arranged) if isinstance(whole, Batch) else build(whole, arranged)
+    return mapped(whole, arranged) if isinstance(whole, Batch) else map_leaves(whole, arranged)
 
 
 def routed_ids(client: Client, ids: Ids, function: Callable[..., Any], *columns: Array) -> Any:

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay import opening, pooling, updates
+from mmreplay._util.tree import leaves
+from mmreplay._util.values import Array, Ids
 from mmreplay.errors import ArgumentError, LockedError, StorageError
 from mmreplay.integrations._ray.parcels import Parcel
 from mmreplay.replay import Replay
 from mmreplay.sampling.requests import Request
-from mmreplay.schema import leaves
 from mmreplay.storage.columns import Columns
 from mmreplay.storage.header import Header
 from mmreplay.storage.writer import Writer
-from mmreplay.values import Array, Ids
 
 MAX_WRITERS = 16_384  # that are remembered
 

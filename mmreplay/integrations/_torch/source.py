@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay import opening
+from mmreplay._util.values import Array
 from mmreplay.replay import Replay
 from mmreplay.sampling.samplers import Prioritized, Sampler
-from mmreplay.values import Array
 
 
 class Priorities(NamedTuple):

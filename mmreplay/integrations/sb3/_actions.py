@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from gymnasium import spaces
 
+from mmreplay._util.values import Array
 from mmreplay.errors import ArgumentError, warn
 from mmreplay.replay import Replay
-from mmreplay.values import Array
 
 _SLACK = 1e-4  # for rounding
 _ROWS_AT_ONCE = 1 << 16

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
+from mmreplay._util.values import Array, Ids
 from mmreplay.errors import warn
-from mmreplay.values import Array, Ids
 
 if TYPE_CHECKING:
     from mmreplay.integrations.sb3._buffer import ReplayBuffer

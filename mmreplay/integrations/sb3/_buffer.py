@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 
 from mmreplay import opening
+from mmreplay._util.values import Array, real_number, whole_number
 from mmreplay.batch import Batch
 from mmreplay.integrations import _spaces
 from mmreplay.integrations.sb3 import _actions, _callers, _settings
@@ -21,7 +22,6 @@ from mmreplay.integrations.sb3._home import Home, PathArgument
 from mmreplay.integrations.torch import _tensor
 from mmreplay.replay import Replay
 from mmreplay.sampling.samplers import Sampler, Uniform
-from mmreplay.values import Array, real_number, whole_number
 
 # These describe the open store, so neither a pickle nor a copy takes them.
 _UNSAVED = ("_home", "_opened", "_bounds", "_arrays")

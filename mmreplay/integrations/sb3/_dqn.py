@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from stable_baselines3 import DQN
 
+from mmreplay._util.values import real_number
 from mmreplay.errors import ArgumentError, warn
 from mmreplay.integrations.sb3 import _settings
 from mmreplay.integrations.sb3._buffer import ReplayBuffer
 from mmreplay.sampling.samplers import Prioritized
-from mmreplay.values import real_number
 
 
 class PrioritizedDQN(DQN):

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from mmreplay import opening
+from mmreplay._util.values import absolute_path
 from mmreplay.errors import ArgumentError, ExistsError, warn
 from mmreplay.integrations.sb3 import _callers, _history, _snapshots
 from mmreplay.integrations.sb3._paths import is_same, nearby
@@ -24,7 +25,6 @@ from mmreplay.integrations.sb3._places import (
 )
 from mmreplay.replay import Replay
 from mmreplay.storage.claim import has_store
-from mmreplay.values import absolute_path
 
 PathArgument = str | os.PathLike[str] | None
 _writers: "weakref.WeakValueDictionary[str, Replay]" = weakref.WeakValueDictionary()

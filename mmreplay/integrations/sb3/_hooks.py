@@ -16,12 +16,12 @@ from typing import Any
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from mmreplay._util.system import sync_file, sync_folder
 from mmreplay.errors import warn
 from mmreplay.integrations.sb3 import _settings
 from mmreplay.integrations.sb3._buffer import ReplayBuffer
 from mmreplay.integrations.sb3._paths import folder_of
 from mmreplay.integrations.sb3._places import RECORD_KEY
-from mmreplay.storage.system import sync_file, sync_folder
 
 _Method = Callable[..., Any]
 _File = str | os.PathLike[str] | io.BufferedIOBase

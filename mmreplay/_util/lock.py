@@ -7,8 +7,8 @@ import threading
 import weakref
 from contextlib import suppress
 
+from mmreplay._util.system import UNSUPPORTED, explained
 from mmreplay.errors import LockedError, ReadOnlyError, StorageError
-from mmreplay.storage.system import UNSUPPORTED, explained
 
 LOCK_NAME = "lock"
 _NONE = 2**31 - 1  # A descriptor that is never open.

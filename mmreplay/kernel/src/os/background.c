@@ -1,6 +1,6 @@
 #define _GNU_SOURCE
 #define _DARWIN_C_SOURCE
-#include "chores.h"
+#include "background.h"
 
 #include <fcntl.h>
 #include <pthread.h>

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from mmreplay._util.values import Array
 from mmreplay.errors import FormatError
-from mmreplay.values import Array
 
 _MAX_NESTING = 16
 _MAX_REPEATS = 100_000

@@ -1,7 +1,7 @@
 /* Decoding the observations of scattered rows. */
 #include <stdatomic.h>
 
-#include "pool.h"
+#include "os/pool.h"
 #include "records.h"
 
 #define CLAIM_ROWS 8            /* the most observations that a thread takes at a time */

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmreplay.values import Array
+from mmreplay._util.values import Array
 
 MIN_SIDE = 5
 MAX_CHANNELS = 32

@@ -5,13 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from mmreplay._util.lock import LOCK_NAME, Lock
+from mmreplay._util.system import explained, make_folders, sync_folder
 from mmreplay.errors import ExistsError
-from mmreplay.storage.header import HEADER_NAME
-from mmreplay.storage.lock import LOCK_NAME, Lock
-from mmreplay.storage.system import explained, make_folders, sync_folder
 
 STAGE_PREFIX = ".mmreplay-partial-"
-_MARKS = (HEADER_NAME, "zarr.json", ".zgroup")  # A folder means nothing until it has one of these.
+_MARKS = ("index.json", "zarr.json", ".zgroup")  # A folder means nothing until it has one of these.
 
 
 def entries(folder: str) -> list[str]:

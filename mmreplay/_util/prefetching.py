@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, Self, TypeVar
 
+from mmreplay._util.values import whole_number
 from mmreplay.errors import ArgumentError, CastError
-from mmreplay.values import whole_number
 
 Item = TypeVar("Item")
 

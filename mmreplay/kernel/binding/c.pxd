@@ -2,7 +2,7 @@
 from libc.stdint cimport int8_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 
-cdef extern from "append.h" nogil:
+cdef extern from "log/append.h" nogil:
     ctypedef bint bool
     enum:
         MM_LANE, MM_BLOCK, MM_STREAMS, MM_MAX_DEPTH, MM_MAX_TAKINGS, MM_SCREEN_FILES
@@ -139,7 +139,7 @@ cdef extern from "numpy/random/bitgen.h" nogil:
         double (*next_double)(void *) noexcept nogil
 
 
-cdef extern from "tree.h" nogil:
+cdef extern from "tree/tree.h" nogil:
     enum:
         MM_CHUNK, MM_BUCKETS
 
@@ -172,7 +172,7 @@ cdef extern from "tree.h" nogil:
     int64_t mm_tree_member(const mm_tree *, uint32_t bucket, int64_t place)
 
 
-cdef extern from "chores.h" nogil:
+cdef extern from "os/background.h" nogil:
     ctypedef struct mm_pin
 
     mm_pin *mm_pin_file(mm_pin *pins, const char *path)

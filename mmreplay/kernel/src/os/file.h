@@ -2,7 +2,7 @@
 #ifndef MM_FILE_H
 #define MM_FILE_H
 
-#include "simd.h"
+#include "codec/simd.h"
 
 #define MM_BLOCK 4096 /* bytes under one checksum */
 

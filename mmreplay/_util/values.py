@@ -3,7 +3,7 @@
 import math
 import operator
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,11 @@ from mmreplay.errors import ArgumentError, CastError, NotHeldError
 
 Array = NDArray[Any]
 Ids = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+Nested: TypeAlias = "Array | dict[str, Nested] | tuple[Nested, ...]"
+Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
+PathLike = str | os.PathLike[str]
 
 NUMERIC_KINDS = "biufc"
 MAX_ID = 2**62 - 1

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import pictures
+from mmreplay._util import pictures
 
 SHOWN_ROWS = 8
 MAX_TEXT = 200

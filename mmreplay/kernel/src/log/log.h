@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-#include "file.h"
+#include "os/file.h"
 
 #define MM_STREAMS 4096
 #define MM_MAX_DEPTH 64
