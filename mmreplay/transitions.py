@@ -34,7 +34,7 @@ class Transitions:
     obs: Nested
     action: Nested
     reward: Array
-    next_obs: Nested | None
+    next_obs: "Nested | None"
     terminated: Flags
     truncated: Flags
     has_next_obs: Flags
