@@ -12,7 +12,7 @@ from mmreplay import _moved
 if TYPE_CHECKING:
     from mmreplay._util.prefetching import Prefetch as Prefetch
     from mmreplay.batch import Batch as Batch
-    from mmreplay.datasets.blocks import Summary as Summary
+    from mmreplay.datasets.core.summary import Summary as Summary
     from mmreplay.datasets.exporting import export_dataset as export_dataset
     from mmreplay.datasets.importing import import_dataset as import_dataset
     from mmreplay.errors import ClosedError as ClosedError
@@ -50,7 +50,7 @@ _HOMES = {
     "Prioritized": "sampling.samplers",
     "Replay": "replay",
     "Stack": "schema",
-    "Summary": "datasets.blocks",
+    "Summary": "datasets.core.summary",
     "Uniform": "sampling.samplers",
     "export_dataset": "datasets.exporting",
     "import_dataset": "datasets.importing",

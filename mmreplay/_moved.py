@@ -5,7 +5,9 @@ from importlib import import_module
 from types import ModuleType
 
 # For each old module, the module that now holds what was pickled from it.
-MOVED: dict[str, str] = {}
+MOVED: dict[str, str] = {
+    "mmreplay.datasets.blocks": "mmreplay.datasets.core.summary",
+}
 
 
 class _MovedModule(ModuleType):

@@ -12,7 +12,7 @@ from mmreplay._util.values import MAX_ID
 from mmreplay.cli.command import CommandError, examples, json_option
 from mmreplay.cli.output import print_json, printable
 from mmreplay.datasets import exporting, formats, importing
-from mmreplay.datasets.blocks import Summary
+from mmreplay.datasets.core.summary import Summary
 from mmreplay.errors import Error
 
 _fraction = click.option(

@@ -1,1 +1,1 @@
-"""Other formats, one module each, over one stream of blocks of transitions."""
+"""Import and export. Each format is a module that reads or writes blocks of transitions."""

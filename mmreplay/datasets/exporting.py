@@ -15,12 +15,14 @@ from mmreplay._util.progress import progress
 from mmreplay._util.staging import is_vacant, publish, workspace
 from mmreplay._util.system import explained, sync_file, sync_folder
 from mmreplay._util.values import absolute_path, as_ids, one_of, real_number, whole_number
-from mmreplay.datasets import d3rlpy, flat, minari_export, minari_root, native
-from mmreplay.datasets.blocks import Summary
-from mmreplay.datasets.choosing import verdicts
-from mmreplay.datasets.containers import ZARR_MARKS, files_under
-from mmreplay.datasets.sinks import Sink
-from mmreplay.datasets.source import Run, Source, walk
+from mmreplay.datasets.containers.files import files_under
+from mmreplay.datasets.containers.sinks import Sink
+from mmreplay.datasets.containers.zarr import ZARR_MARKS
+from mmreplay.datasets.core.choosing import verdicts
+from mmreplay.datasets.core.export import Export, Run, walk
+from mmreplay.datasets.core.summary import Summary
+from mmreplay.datasets.formats import d3rlpy, flat, native
+from mmreplay.datasets.formats.minari import root, writing
 from mmreplay.errors import ArgumentError, CastError, EmptyError, ExistsError
 from mmreplay.replay import Replay
 from mmreplay.storage.read_ahead import read_ahead
@@ -57,7 +59,7 @@ def export_dataset(
             )
     summary = Summary(one_of(format, "format", FORMATS))
     version = whole_number(zarr_format, "zarr_format", 2, 3)
-    place = minari_root.place_of(given_dest, format == "minari")
+    place = root.place_of(given_dest, format == "minari")
     with _one_commit(replay, dest) as reader:
         _require_replaceable(dest, reader.path, force)
         runs = [run for run in _runs(reader, ids, episodes, min_return) if next(keep)]
@@ -78,7 +80,7 @@ def export_dataset(
             read_ahead(reader._handle.store, summary.transitions) as look,
         ):
             _write(
-                Source(reader, runs, summary, lambda rows: (look(), advance(rows))),
+                Export(reader, runs, summary, lambda rows: (look(), advance(rows))),
                 f"{stage.folder}/new",
                 dest,
                 version,
@@ -138,23 +140,21 @@ def _runs(reader: Replay, ids: Any, places: Any, min_return: Any) -> Iterator[Ru
                 yield Run(run.stream, inside[0][0], inside[-1][1], sum(part[2] for part in inside))
 
 
-def _write(
-    source: Source, path: str, dest: str, zarr_format: int, place: minari_root.Place
-) -> None:
-    format = source.summary.format
+def _write(export: Export, path: str, dest: str, zarr_format: int, place: root.Place) -> None:
+    format = export.summary.format
     if format == "d4rl":
-        flat.write_d4rl(source, path)
+        flat.write_d4rl(export, path)
     elif format == "d3rlpy":
-        d3rlpy.write(source, path)
+        d3rlpy.write(export, path)
     elif format == "minari":
-        minari_export.write(source, path, place)
+        writing.write(export, path, place)
     elif format == "hdf5":
         with Sink.hdf5(path) as sink:
-            native.write(source, sink)
+            native.write(export, sink)
     else:
         folder = f"{path}.zarr" if dest.lower().endswith(".zip") else path
         with Sink.zarr(folder, zarr_format) as sink:
-            native.write(source, sink)
+            native.write(export, sink)
         if folder != path:  # a zip cannot overwrite, as growing arrays need to
             with zipfile.ZipFile(path, "w") as archive:
                 for file in sorted(files_under(folder)):

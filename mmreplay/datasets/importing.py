@@ -18,11 +18,14 @@ from mmreplay._util.progress import progress
 from mmreplay._util.staging import STAGE_PREFIX, staged
 from mmreplay._util.values import absolute_path, one_of, whole_number
 from mmreplay.batch import differ
-from mmreplay.datasets import formats, placeholders
-from mmreplay.datasets.blocks import FOLLOWS, START, Block, Job, Summary, ahead
-from mmreplay.datasets.choosing import verdicts
-from mmreplay.datasets.containers import files_under, visible_files
-from mmreplay.datasets.roles import ROLES
+from mmreplay.datasets import formats
+from mmreplay.datasets.containers.files import files_under, visible_files
+from mmreplay.datasets.core import placeholders
+from mmreplay.datasets.core.blocks import ahead
+from mmreplay.datasets.core.choosing import verdicts
+from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.roles import ROLES
+from mmreplay.datasets.core.summary import Summary
 from mmreplay.errors import ArgumentError, Error, ExistsError, FormatError, NotFoundError
 from mmreplay.replay import Replay
 from mmreplay.sampling import priorities
@@ -30,6 +33,7 @@ from mmreplay.schema import MAX_STREAMS
 from mmreplay.storage.claim import has_store
 from mmreplay.storage.rows import Steps
 from mmreplay.storage.writer import Writer
+from mmreplay.transitions import Boundary, Transitions
 
 
 def import_dataset(
@@ -131,33 +135,39 @@ def _blamed_on(path: str) -> Iterator[None]:
         ) from error
 
 
-def _read(job: Job) -> Generator[Block, None, None]:
+def _read(job: Job) -> Generator[Transitions, None, None]:
     with _blamed_on(job.path):
         yield from formats.READERS[job.summary.format](job)
     for note in job.inventory.notes():
         job.note(note)
 
 
-def _some_episodes(blocks: Iterator[Block], keep: Iterator[bool]) -> Iterator[Block]:
+def _some_episodes(blocks: Iterator[Transitions], keep: Iterator[bool]) -> Iterator[Transitions]:
     last, keeping = None, False
     for block in filter(len, blocks):
-        starts = block.first != FOLLOWS
+        starts = block.boundaries != Boundary.UNKNOWN
         if last is not None:
             starts[:1] |= _breaks(last, block.rows(slice(0, 1)))
         starts[1:] |= _breaks(block.rows(slice(0, -1)), block.rows(slice(1, None)))
         chosen = np.array([keeping, *itertools.islice(keep, int(starts.sum()))])
         last, keeping = block.rows(slice(-1, None)), bool(chosen[-1])
-        first = np.where(starts & (block.first == FOLLOWS), START, block.first)
-        yield replace(block, first=first).rows(chosen[np.cumsum(starts)])
+        boundaries = np.where(
+            starts & (block.boundaries == Boundary.UNKNOWN),
+            Boundary.EPISODE_START,
+            block.boundaries,
+        )
+        yield replace(block, boundaries=boundaries).rows(chosen[np.cumsum(starts)])
 
 
-def _breaks(before: Block, after: Block) -> Any:
+def _breaks(before: Transitions, after: Transitions) -> Any:
     ended = before.terminated | before.truncated | ~before.has_next_obs
     return ended | differ(before.next_obs, after.obs)
 
 
 @contextmanager
-def _destination(job: Job, first: Block, dest: str, append: bool, force: bool) -> Iterator[Replay]:
+def _destination(
+    job: Job, first: Transitions, dest: str, append: bool, force: bool
+) -> Iterator[Replay]:
     if append and has_store(dest):
         with opening.open(dest, commit_every=None) as replay, _dropped_on_failure(replay):
             yield replay
@@ -191,7 +201,7 @@ def _dropped_on_failure(replay: Replay) -> Iterator[None]:
         raise
 
 
-def _store(replay: Replay, block: Block, summary: Summary, writer: Writer) -> None:
+def _store(replay: Replay, block: Transitions, summary: Summary, writer: Writer) -> None:
     store, count = writer.store, len(block)
     values = (
         block.obs,
@@ -201,16 +211,16 @@ def _store(replay: Replay, block: Block, summary: Summary, writer: Writer) -> No
         block.terminated,
         block.truncated,
     )
-    streams = np.full(count, whole_number(block.stream, "stream", 0, MAX_STREAMS - 1))
+    streams = np.full(count, whole_number(block.streams, "stream", 0, MAX_STREAMS - 1))
     rows, columns = writer.lay_out(
         Steps(count, *values, block.extras, streams, has_next_obs=block.has_next_obs)
     )
-    rows.first[:] = block.first
+    rows.first[:] = block.boundaries
     start = store.log.stop
     writer.append(rows, columns)
     ids = np.arange(start, start + count)
-    if block.priority is not None:
-        given = priorities.checked(block.priority, ids.shape, "priority")
+    if block.priorities is not None:
+        given = priorities.checked(block.priorities, ids.shape, "priority")
         replay._handle.selector.priorities.update(store, ids, given, own=False)
     summary.transitions += count
     summary.episodes += int((~store.log.beginnings(ids[ids >= store.log.start])[1]).sum())

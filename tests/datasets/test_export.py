@@ -12,7 +12,8 @@ from click.testing import CliRunner
 import mmreplay
 from mmreplay import export_dataset, import_dataset
 from mmreplay.cli import main
-from mmreplay.datasets import blocks, sinks
+from mmreplay.datasets.containers import sinks
+from mmreplay.datasets.core import blocks
 from tests.support import add_episode, assert_same, moving_frames
 from tests.worlds import EVENTS, LAYOUTS, World
 from tools.faults import workload

@@ -14,7 +14,7 @@ import pytest
 import zarr
 
 import mmreplay
-from mmreplay.datasets import blocks
+from mmreplay.datasets.core import blocks
 from tests.classic.test_text import Command
 from tests.support import assert_same, contents, run
 

@@ -10,7 +10,7 @@ import pytest
 
 import mmreplay
 from mmreplay import export_dataset, import_dataset
-from mmreplay.datasets import minari_metadata
+from mmreplay.datasets.formats.minari import metadata as minari_metadata
 from tests.datasets.test_import import hdf5
 from tests.datasets.test_left_out import left_out
 from tests.support import add_episode

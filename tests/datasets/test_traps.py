@@ -269,7 +269,7 @@ def test_jpeg_2000_frames_and_other_codecs_of_diffusion_policy(imported, tmp_pat
 
 
 def test_files_that_would_hang_or_mislead_are_refused(npz, tmp_path, path, monkeypatch):
-    monkeypatch.setattr("mmreplay.datasets.containers._MAX_MEMBERS", 100)
+    monkeypatch.setattr("mmreplay.datasets.containers.hdf5._MAX_MEMBERS", 100)
     os.mkfifo(tmp_path / "pipe")
     with h5py.File(hdf5(tmp_path / "links", {"12/x": ROWS}), "a") as file:
         for level in reversed(range(12)):

@@ -1,0 +1,1 @@
+"""HDF5, Zarr and NumPy files, opened so that they can neither run code nor reach other files."""

@@ -1,0 +1,37 @@
+"""Listing folders and zips, and reading the names in them."""
+
+import os
+import re
+import zipfile
+from typing import Any
+
+
+def files_under(folder: str) -> list[str]:
+    return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+
+
+def visible_files(folder: str) -> list[str]:
+    """By their names within the folder, without .git and the like, which hold no data."""
+    names = (os.path.relpath(file, folder) for file in files_under(folder))
+    return sorted(name for name in names if f"{os.sep}." not in os.sep + name)
+
+
+def numbered(names: Any, prefix: str) -> list[str]:
+    """The names that are `prefix` and a number, in the order of the numbers."""
+    found = [name for name in map(text, names) if re.fullmatch(re.escape(prefix) + "[0-9]+", name)]
+    return sorted(found, key=lambda name: int(name[len(prefix) :]))
+
+
+def text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def is_zip(path: str) -> bool:
+    """By its start. The zipfile module looks near the end, where any data may have the mark."""
+    with open(path, "rb") as file:
+        return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
+
+
+def zip_files(path: str) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        return [info.filename for info in archive.infolist() if not info.is_dir()]

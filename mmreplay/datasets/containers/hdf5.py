@@ -1,0 +1,206 @@
+"""An HDF5 file as an import reads it. All that was not read goes to the job's inventory."""
+
+import importlib
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mmreplay._util.tree import map_leaves
+from mmreplay._util.values import Array
+from mmreplay.datasets.containers.files import text
+from mmreplay.datasets.core.inventory import Watched
+from mmreplay.datasets.core.job import Job
+from mmreplay.errors import FormatError
+
+_MAX_MEMBERS = 10_000
+_FILTERS = {
+    307: "bzip2",
+    32001: "Blosc",
+    32004: "LZ4",
+    32008: "Bitshuffle",
+    32013: "ZFP",
+    32015: "Zstandard",
+    32026: "Blosc2",
+}
+
+
+@contextmanager
+def hdf5_file(path: str) -> Iterator[Any]:
+    import h5py
+
+    def check(name: bytes, link: Any) -> bytes | None:
+        return name if link.type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT) else None
+
+    with h5py.File(path, "r", locking=False, rdcc_nbytes=8 << 20) as file:
+        if outside := file.id.links.visit(check, info=True):
+            raise FormatError(
+                f"{path}: {outside!r} is an external link, and those are not followed"
+            )
+        yield file
+
+
+class Hollow:
+    """Stands for a member of an HDF5 file that has no values. Only asking for its shape fails."""
+
+    dtype = np.dtype(object)
+
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
+        raise FormatError(self._problem)
+
+
+def hdf5_member(group: Any, name: str) -> Any:
+    """A group, a dataset with values, or else a Hollow."""
+    import h5py
+
+    try:
+        node = group[name]
+    except (KeyError, RuntimeError):  # the second is for links that lead round in a circle
+        link = group.get(name, getlink=True)
+        if isinstance(link, h5py.HardLink):
+            raise
+        problem = "is missing" if link is None else f"is a dangling link to {link.path!r}"
+    else:
+        if isinstance(node, h5py.Group) or getattr(node, "shape", None) is not None:
+            return node
+        problem = "is an empty dataset" if isinstance(node, h5py.Dataset) else "is a named type"
+    path = f"{group.name}/{name}".lstrip("/")
+    return Hollow(f"{group.file.filename}: {path!r} {problem}")
+
+
+def hdf5_tree(node: Any, level: int = 0, visits: Iterator[int] | None = None) -> Any:
+    """A dataset; or a group as a dict, or as a tuple where Minari's `_index_N` names say so."""
+    if isinstance(node, Hollow):
+        return node
+    visits = visits or itertools.count()  # links can make a tiny file a vast tree
+    if level > 16 or next(visits) > _MAX_MEMBERS:
+        raise FormatError(
+            f"{node.file.filename}: {node.name!r:.80} is nested too deeply or too widely"
+        )
+    if hasattr(node, "shape"):
+        if node.external or node.is_virtual:
+            raise FormatError(f"{node.file.filename}: {node.name!r} keeps its data in another file")
+        return node
+    keys = [key for key in node if isinstance(key, str)]  # a name that is not UTF-8 comes as bytes
+    parts = {key: hdf5_tree(hdf5_member(node, key), level + 1, visits) for key in keys}
+    indexed = [f"_index_{i}" for i in range(len(parts))]
+    return tuple(parts[key] for key in indexed) if parts and set(parts) == set(indexed) else parts
+
+
+class Dataset(Watched):
+    """Names a filter that HDF5 lacks, where the library would only say that reading failed."""
+
+    @property
+    def name(self) -> str:
+        return text(self._array.name)
+
+    @property
+    def chunks(self) -> tuple[int, ...] | None:
+        return self._array.chunks  # type: ignore[no-any-return]
+
+    def __getitem__(self, rows: Any) -> Array:
+        try:
+            return super().__getitem__(rows)
+        except OSError:
+            self._load_filters()
+            return super().__getitem__(rows)
+
+    def read_direct(self, out: Array, rows: slice) -> None:
+        self.count_as_read()
+        try:
+            self._array.read_direct(out, rows)
+        except OSError:
+            out[:] = self[rows]
+
+    def _load_filters(self) -> None:
+        import h5py
+
+        with suppress(ImportError):
+            importlib.import_module("hdf5plugin")  # which registers its filters
+        pipeline = self._array.id.get_create_plist()
+        for place in range(pipeline.get_nfilters()):
+            number, _, _, name = pipeline.get_filter(place)
+            if not h5py.h5z.filter_avail(number):
+                raise FormatError(
+                    f"{self._array.file.filename}: {self.name!r} is compressed with the HDF5 "
+                    f"filter {number} ({_FILTERS.get(number) or text(name) or 'unnamed'}), which "
+                    "is not installed; pip install hdf5plugin has the common ones"
+                )
+
+
+class Hdf5Input:
+    """Objects are known by their hashes, which are the same through every link to them."""
+
+    def __init__(self, file: Any) -> None:
+        self.file = file
+        self._read: set[int] = set()
+        self._read_attributes: set[tuple[int, str]] = set()
+
+    def tree(self, group: Any, name: str, optional: bool = False) -> Any:
+        """A member, as a tree of datasets. Only an optional one may have parts without values."""
+
+        def watch(dataset: Any) -> Dataset | Hollow:
+            if isinstance(dataset, Hollow):
+                return dataset if optional else dataset.refuse()
+            return Dataset(dataset, partial(self._count_as_read, dataset))
+
+        return map_leaves(hdf5_tree(hdf5_member(group, name)), watch)
+
+    def _count_as_read(self, dataset: Any) -> None:
+        self._read.add(hash(dataset))
+
+    def skip(self, *names: str) -> None:
+        """For datasets at the top that only describe the file's own layout."""
+        self._read.update(hash(hdf5_member(self.file, name)) for name in names)
+
+    def attribute(self, node: Any, name: str, default: Any = None) -> Any:
+        if name not in node.attrs:
+            return default
+        self._read_attributes.add((hash(node["/"] if node is self.file else node), name))
+        return node.attrs[name]
+
+    def take_inventory(self, job: Job, bookkeeping: Collection[str]) -> None:
+        import h5py
+
+        def see(path: str, node: Any) -> None:
+            key = hash(node)
+            if isinstance(node, h5py.Dataset) and key not in self._read:
+                job.inventory.see("arrays", [path])
+                return
+            names = [
+                text(name)
+                for name in node.attrs
+                if name not in bookkeeping and (key, name) not in self._read_attributes
+            ]
+            job.inventory.see("attributes", names, owner=path)
+
+        def see_link(path: bytes, link: Any) -> None:
+            if link.type == h5py.h5l.TYPE_HARD:
+                see(text(path), self.file[path])
+                return
+            try:
+                self.file[path]
+            except (KeyError, RuntimeError):
+                job.inventory.see("links that lead nowhere", [text(path)])
+
+        see("", self.file["/"])
+        self.file.id.links.visit(see_link, info=True)
+
+
+@contextmanager
+def hdf5_input(job: Job, path: str, bookkeeping: Collection[str] = ()) -> Iterator[Hdf5Input]:
+    """Attributes named in `bookkeeping` only repeat what the rows say, and need no note."""
+    with hdf5_file(job.use_file(path)) as file:
+        source = Hdf5Input(file)
+        yield source
+        source.take_inventory(job, bookkeeping)

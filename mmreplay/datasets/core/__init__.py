@@ -1,0 +1,1 @@
+"""What the formats share, whatever kind of file holds their arrays."""

@@ -1,0 +1,72 @@
+"""The chosen runs of one commit of a store, read stream by stream for an export."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from mmreplay._util.progress import Advance
+from mmreplay._util.values import Array, Ids
+from mmreplay.batch import Batch
+from mmreplay.datasets.core.blocks import block_rows
+from mmreplay.datasets.core.summary import Summary
+from mmreplay.replay import Replay
+from mmreplay.schema import transition_bytes
+from mmreplay.storage.store import Store
+
+
+class Run(NamedTuple):
+    stream: int
+    first: int
+    last: int
+    length: int
+
+
+def walk(store: Store, run: Run, rows: int) -> Iterator[Ids]:
+    at, left = np.array([run.first]), run.length
+    while left:
+        count = min(left, rows)
+        ids = store.log.windows(at, count + 1, True)[0][0]
+        at, left = ids[count:], left - count
+        yield ids[:count]
+
+
+class Export:
+    def __init__(self, replay: Replay, runs: list[Run], summary: Summary, advance: Advance) -> None:
+        self.replay, self.store, self.summary = replay, replay._handle.store, summary
+        self.runs, self._advance = sorted(runs), advance
+        assert self.store.columns.schema is not None
+        self.schema = self.store.columns.schema
+        self._rows = block_rows(transition_bytes(self.schema))
+
+    def note(self, text: str) -> None:
+        self.summary._note(text)
+
+    @cached_property
+    def has_final(self) -> Array:
+        """For each run, whether its last next_obs is known. All earlier ones are."""
+        return self.store.log.endings(np.array([run.last for run in self.runs]))[2]
+
+    def pieces(
+        self, runs: Iterable[Run] | None = None, rows: int = 0
+    ) -> Iterator[tuple[Ids, Array]]:
+        """Ids, a bounded number at a time, and which of them end their runs."""
+        parts: list[Ids] = []
+        ends: list[Array] = []
+        waiting, rows = 0, rows or self._rows
+        for run in self.runs if runs is None else runs:
+            for ids in walk(self.store, run, rows):
+                parts.append(ids)
+                ends.append(ids == run.last)
+                waiting += len(ids)
+                if waiting >= rows:
+                    yield np.concatenate(parts), np.concatenate(ends)
+                    self._advance(waiting)
+                    parts, ends, waiting = [], [], 0
+        if parts:
+            yield np.concatenate(parts), np.concatenate(ends)
+            self._advance(waiting)
+
+    def batches(self, runs: Iterable[Run] | None = None) -> Iterator[tuple[Batch, Array]]:
+        return ((self.replay.get(ids), ends) for ids, ends in self.pieces(runs))

@@ -1,0 +1,50 @@
+"""What a format is given to read a dataset."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmreplay._util.tree import leaves
+from mmreplay.datasets.core import placeholders
+from mmreplay.datasets.core.blocks import row_bytes
+from mmreplay.datasets.core.inventory import Inventory
+from mmreplay.datasets.core.summary import Summary
+from mmreplay.errors import FormatError
+
+
+@dataclass
+class Job:
+    """One import: what was asked for, and what the reader finds out before its first block."""
+
+    path: str
+    summary: Summary
+    fields: Mapping[str, Any]
+    max_episode_steps: int | None
+    source_bytes: int
+    total: int | None = None  # transitions, where that is known in advance
+    metadata: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # for opening a new store
+    inventory: Inventory = field(default_factory=Inventory)
+
+    def note(self, text: str) -> None:
+        self.summary._note(text)
+
+    def use_file(self, path: str) -> str:
+        """Returns `path`, and counts it as used. Refuses a pointer in place of the file."""
+        placeholders.require_content(path)
+        self.inventory.use("files", [os.path.relpath(path, self.path)])
+        return path
+
+    def fail(self, problem: str) -> FormatError:
+        return FormatError(f"{self.path}: {problem}")
+
+    def require_plausible(self, tree: Any) -> None:
+        """Refuses shapes that no compression could fit into the source."""
+        for array in leaves(tree):
+            count = array.shape[0] if array.shape else 1
+            too_large = count * row_bytes(array) > (1 << 30) + 20_000 * self.source_bytes
+            if too_large or count > 1_000_000 + 100 * self.source_bytes:
+                raise self.fail(
+                    f"an array of shape {array.shape} cannot fit in {self.source_bytes} B"
+                )

@@ -1,0 +1,142 @@
+"""Telling which of a source's arrays is what: by `fields`, or else by the usual names."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mmreplay._util.values import Array
+from mmreplay.datasets.core.job import Job
+from mmreplay.errors import ArgumentError
+
+_USUAL_NAMES = {
+    "obs": "observations observation obs obses states state screens",
+    "next_obs": "next_observations next_observation next_obs next_obses obs_next obs2 new_obs "
+    "next_states next_state new_state next_screens",
+    "action": "actions action act acts",
+    "reward": "rewards reward rew rews",
+    "terminated": "terminals terminal terminated terminateds terminations termination "
+    "is_terminal dones done",
+    "truncated": "timeouts timeout truncated truncateds truncations truncation is_truncated",
+    "ends": "episode_terminals episode_ends is_last dones_float dones done",
+    "starts": "episode_starts episode_start is_first",
+}
+_SECOND_CHOICES = ("state", "done")
+ROLES = (*_USUAL_NAMES, "extras")
+
+
+class Roles:
+    """Each key is given out once. Groups are dicts, and `fields` can name their parts as "a/b"."""
+
+    def __init__(self, job: Job, arrays: dict[str, Any]) -> None:
+        self._job, self.left = job, dict(arrays)
+        self.keys: dict[str, list[str]] = {}  # of each role that has been taken
+        self._all = dict(_paths(arrays, ""))
+        for role in job.fields:
+            for key in self._given_keys(role):
+                self.left.pop(key, None)
+
+    def _given_keys(self, role: str) -> list[str]:
+        given = self._job.fields.get(role)
+        keys = [given] if isinstance(given, str) else list(given or ())
+        if missing := [key for key in keys if key not in self._all]:
+            raise ArgumentError(
+                f"fields: {self._job.path} has no {missing[0]!r}; it has {list(self._all)}"
+            )
+        return keys
+
+    def given(self, role: str) -> Any:
+        """A key gives its array, and a list of keys a dict of them."""
+        return self._gather(role, self._given_keys(role))
+
+    def _gather(self, role: str, keys: list[str], names: list[str] | None = None) -> Any:
+        if not keys:
+            return None
+        if isinstance(self._job.fields.get(role, ""), str) and role != "extras":
+            return self._all[keys[0]]
+        short = [name.rpartition("/")[2] for name in names or keys]
+        names = short if len(set(short)) == len(short) else names or keys
+        return {name: self._all[key] for name, key in zip(names, keys, strict=True)}
+
+    def _usual(self, role: str) -> list[str]:
+        return [key for key in self.left if key.lower() in _USUAL_NAMES[role].split()]
+
+    def _only(self, role: str, keys: list[str]) -> list[str]:
+        keys = [key for key in keys if not _is_second_choice(key)] or keys
+        if len(keys) > 1:
+            raise ArgumentError(
+                f"{self._job.path}: {role} could be any of {keys}; choose with `fields`"
+            )
+        return keys
+
+    def take(self, role: str, required: bool = False) -> Any:
+        job = self._job
+        if role in job.fields:
+            keys, found = self._given_keys(role), self.given(role)
+        else:
+            keys = self._only(role, self._usual(role))
+            found = self.left.pop(keys[0]) if keys else None
+        self.keys[role] = keys
+        if found is None and required:
+            raise ArgumentError(
+                f"{job.path}: no {role} among {list(self._all)}; name its key with `fields`"
+            )
+        return found
+
+    def take_next_obs(self) -> Any:
+        """The successors of what was taken as obs, and never those of another array."""
+        if "next_obs" in self._job.fields:
+            return self.given("next_obs")
+        keys = [self._successor(key) for key in self.keys["obs"]]
+        if not all(keys):
+            return None
+        for key in keys:
+            self.left.pop(key, None)
+        return self._gather("obs", keys, self.keys["obs"])
+
+    def terminations(self, marks: Array, truncated: Array) -> Array:
+        """What the flags that were taken as terminated mean: a "done" may be any kind of end."""
+        keys = self.keys["terminated"]
+        if "terminated" in self._job.fields or not keys or not _is_second_choice(keys[0]):
+            return marks
+        if truncated.any() and marks[truncated].all():
+            self._job.note(
+                f"{keys[0]!r} is set at every truncation, so it is taken to mean terminated only "
+                "in the other rows."
+            )
+            return marks & ~truncated
+        self._job.note(f"{keys[0]!r} is taken to mean terminated.")
+        return marks
+
+    def _successor(self, key: str) -> str:
+        head, slash, rest = key.partition("/")
+        spellings = (f"next_{head}".lower(), f"{head}_next".lower())
+        heads = [other for other in self.left if other.lower() in spellings]
+        if not heads and head.lower() in _USUAL_NAMES["obs"].split():
+            rivals = {_is_second_choice(other) for other in self._usual("obs") if other != head}
+            heads = [k for k in self._usual("next_obs") if _is_second_choice(k) not in rivals]
+        elif not heads and len(self.keys["obs"]) == 1 and not self._usual("obs"):
+            heads = self._usual("next_obs")
+        paths = [other + slash + rest for other in self._only("next_obs", heads)]
+        return paths[0] if paths and paths[0] in self._all else ""
+
+
+def _is_second_choice(key: str) -> bool:
+    return any(word in key.lower() for word in _SECOND_CHOICES)
+
+
+def _paths(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, part in tree.items():
+        yield prefix + key, part
+        if isinstance(part, dict):
+            yield from _paths(part, f"{prefix}{key}/")
+
+
+def nested(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Keys such as "obs/camera" as dicts."""
+    tree: dict[str, Any] = {}
+    for key, array in arrays.items():
+        head, _, rest = key.partition("/")
+        if rest and head not in arrays:
+            tree.setdefault(head, {})[rest] = array
+        else:
+            tree[key] = array
+    return {key: part if key in arrays else nested(part) for key, part in tree.items()}

@@ -1,0 +1,98 @@
+"""The episode files of d3rlpy 2. Those of version 1 are flat, and read as such."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.values import Array
+from mmreplay.datasets.containers.hdf5 import Hdf5Input, hdf5_file, hdf5_input
+from mmreplay.datasets.containers.sinks import EpisodeWriter, new_hdf5_file
+from mmreplay.datasets.core.export import Export, Run
+from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.lazy import first_rows
+from mmreplay.datasets.core.trajectories import Trajectories, last_only
+from mmreplay.datasets.formats import flat
+from mmreplay.errors import ArgumentError
+from mmreplay.schema import Leaf
+from mmreplay.transitions import Transitions
+
+_FINAL_ROW = "last_row_is_final_observation"  # our own attribute, which d3rlpy ignores
+
+
+def is_version_2(file: Any) -> bool:
+    return "num_episodes" in file and ("columns" in file or "rewards_0" in file)
+
+
+def read(job: Job) -> Iterator[Transitions]:
+    with hdf5_file(job.path) as file:
+        is_flat = not is_version_2(file)
+    if is_flat:
+        yield from flat.read(job)
+        return
+    if job.fields or job.max_episode_steps:
+        raise ArgumentError("`fields` and `max_episode_steps` do not apply to d3rlpy 2")
+    job.note("Truncated and unfinished episodes look alike, and both are marked truncated.")
+    with hdf5_input(job, job.path, bookkeeping=[_FINAL_ROW]) as source:
+        source.skip("columns", "version")
+        for number in range(int(source.tree(source.file, "num_episodes")[()])):
+            yield from _episode(source, number).blocks(job)
+
+
+def _episode(source: Hdf5Input, number: int) -> Trajectories:
+    file = source.file
+    name, parts = f"observations_{number}", list[Any]()
+    while f"{name}_{len(parts)}" in file:
+        parts.append(source.tree(file, f"{name}_{len(parts)}"))
+    obs = tuple(parts) or source.tree(file, name)
+    action, reward, ending = (
+        source.tree(file, f"{k}_{number}") for k in ("actions", "rewards", "terminated")
+    )
+    terminated = bool(ending[()])
+    count = len(reward) - bool(file[f"terminated_{number}"].attrs.get(_FINAL_ROW))
+    if count < len(reward):
+        action, reward = first_rows(action, count), first_rows(reward, count)
+    ends = last_only(count, terminated), last_only(count, not terminated)
+    return Trajectories(obs, action, reward, *ends, name=f"episode {number}")
+
+
+def write(export: Export, path: str) -> None:
+    if not isinstance(export.schema["action"], Leaf):
+        raise ArgumentError("d3rlpy takes one array as an action, and this store has several")
+    export.note("d3rlpy has no streams, extras, priorities, metadata or terminal observations.")
+    if not isinstance(export.schema["obs"], Leaf):
+        names = [leaf.name for leaf in leaves(export.schema["obs"])]
+        export.note(f"Observations become tuples: {names}.")
+    with new_hdf5_file(path) as file:
+        file["columns"] = ["observations", "actions", "rewards", "terminated"]
+        file["num_episodes"], file["version"] = len(export.runs), "2.1"
+        for number, (run, has_final) in enumerate(zip(export.runs, export.has_final, strict=True)):
+            _write_episode(export, run, has_final, file, number)
+
+
+def _write_episode(export: Export, run: Run, has_final: bool, file: Any, number: int) -> None:
+    terminated = bool(export.replay.column("terminated", [run.last])[0])
+    # d3rlpy trains on all but the last row of an episode that does not terminate.
+    is_padded = bool(has_final and not terminated)
+    if not (has_final or terminated):
+        export.note("d3rlpy does not train on a last step whose successor is unknown.")
+    is_nested, length = not isinstance(export.schema["obs"], Leaf), run.length + is_padded
+    writer = EpisodeWriter(file)
+
+    def put(obs: Any, action: Array, reward: Array) -> None:
+        named = {
+            f"observations_{number}" + f"_{i}" * is_nested: a for i, a in enumerate(leaves(obs))
+        }
+        named |= {f"actions_{number}": action, f"rewards_{number}": reward}
+        for name, values in named.items():
+            writer.put(name, values[:, None] if values.ndim == 1 else values, length)
+
+    for batch, ends in export.batches([run]):
+        put(batch.obs, batch.action, batch.reward)
+        if is_padded and ends[-1]:
+            final = map_leaves(batch.next_obs, lambda array: array[-1:])
+            put(final, np.zeros_like(batch.action[-1:]), np.zeros_like(batch.reward[-1:]))
+    file[f"terminated_{number}"] = np.bool_(terminated)
+    if is_padded:
+        file[f"terminated_{number}"].attrs[_FINAL_ROW] = True

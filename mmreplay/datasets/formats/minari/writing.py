@@ -1,0 +1,85 @@
+"""Writing a Minari dataset, in HDF5."""
+
+import json
+import os
+from typing import Any
+
+import numpy as np
+
+from mmreplay._util.tree import map_leaves
+from mmreplay.datasets.containers import members
+from mmreplay.datasets.containers.sinks import EpisodeWriter, new_hdf5_file
+from mmreplay.datasets.core.export import Export, Run
+from mmreplay.datasets.formats.minari import metadata
+from mmreplay.datasets.formats.minari.reading import MAIN, NO_FINAL
+from mmreplay.datasets.formats.minari.root import Place
+from mmreplay.errors import EmptyError
+
+
+def write(export: Export, path: str, place: Place) -> None:
+    os.makedirs(f"{path}/data")
+    export.note("Minari has no streams or priorities; extras are its infos, with zeros at a reset.")
+    lengths, actions = list[int](), list[int]()
+    with new_hdf5_file(f"{path}/data/{MAIN}") as file:
+        file.attrs[members.ENCODED] = True
+        for run, has_final in zip(export.runs, export.has_final, strict=True):
+            if length := _write_episode(export, run, has_final, file, len(lengths), actions):
+                lengths.append(length)
+    if not lengths:
+        raise EmptyError(
+            "there is nothing to export: no selected step has the successor that Minari needs"
+        )
+    export.summary.transitions, export.summary.episodes = sum(lengths), len(lengths)
+    about = metadata.for_dataset(export, actions) | {
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "minari_version": "0.5.0",  # each release accepts only the versions that it knows
+        "dataset_id": place.dataset_id,
+        "total_episodes": len(lengths),
+        "total_steps": sum(lengths),
+        # In MB. Without it, `minari list local` fails for all datasets.
+        "dataset_size": round(os.path.getsize(f"{path}/data/{MAIN}") / 1e6, 1),
+    }
+    with open(f"{path}/data/metadata.json", "w") as about_file:
+        json.dump(about, about_file)
+    place.mark_namespaces()
+    if place.note:
+        export.note(place.note)
+
+
+def _write_episode(
+    export: Export, run: Run, has_final: bool, file: Any, number: int, actions: list[int]
+) -> int:
+    """Minari needs every step's successor. Keeps the extremes of discrete actions in `actions`."""
+    is_short = not has_final and not export.replay.column("terminated", [run.last])[0]
+    length = run.length - is_short
+    if is_short:
+        export.note("A last step whose successor is unknown is dropped; the one before truncates.")
+    elif not has_final:
+        export.note("Where a terminal observation is unknown, zeros stand in for it.")
+    if not length:
+        return 0
+    group = file.create_group(f"episode_{number}")
+    group.attrs.update(id=number, total_steps=length)
+    if not has_final and not is_short:
+        group.attrs[NO_FINAL] = True
+    writer = EpisodeWriter(group)
+    for batch, _ in export.batches([run]):
+        later = {"observations": batch.next_obs, "infos": batch.extras}
+        if batch.ids[0] == run.first:
+            opening = {"observations": batch.obs, "infos": map_leaves(batch.extras, np.zeros_like)}
+            for name, values in members.paths(opening):
+                writer.put(name, values[:1], length + 1)
+        for name, values in members.paths(later):
+            writer.put(name, values, length + 1)
+        steps = {"actions": batch.action, "rewards": batch.reward}
+        for name, values in members.paths(
+            steps | {"terminations": batch.terminated, "truncations": batch.truncated}
+        ):
+            writer.put(name, values, length)
+        if getattr(batch.action, "ndim", 0) == 1 and batch.action.dtype.kind in "iu":
+            seen = [*actions, int(batch.action.min()), int(batch.action.max())]
+            actions[:] = min(seen), max(seen)
+    if is_short:
+        group["truncations"][length - 1] = True
+    return length

@@ -1,0 +1,250 @@
+"""Our own layout in HDF5 and Zarr, which loses nothing. docs/datasets.md describes it."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from mmreplay import schema as schemas
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.values import Array, Ids
+from mmreplay.datasets.containers.files import text
+from mmreplay.datasets.containers.hdf5 import hdf5_input
+from mmreplay.datasets.containers.sinks import Sink
+from mmreplay.datasets.containers.zarr import ZarrInput, zarr_input
+from mmreplay.datasets.core.blocks import block_rows
+from mmreplay.datasets.core.export import Export
+from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.lazy import ChunkedRows
+from mmreplay.sampling import samplers
+from mmreplay.sampling.priorities import JOURNAL
+from mmreplay.schema import UNSTACKED, Leaf, Stack, transition_bytes
+from mmreplay.storage.store import Store
+from mmreplay.transitions import Boundary, Transitions
+
+ATTRIBUTE, VERSION = "mmreplay", 1
+_FLAGS = ("terminated", "truncated", "has_next_obs", "is_first", "is_last")
+
+
+def _name(leaf: Leaf) -> str:
+    """As one part of a path. It begins with its field, so it is never just dots."""
+    return quote(leaf.name, safe=" ")
+
+
+def _frames_of(stacks: Array, stack: Stack) -> Array:
+    """A view shaped (observation, depth, *frame). A frame has the axis only if longer than 1."""
+    if stack.depth == 1:
+        return stacks[:, None]
+    axis, shape = stack.axis + 1, stacks.shape
+    if shape[axis] > stack.depth:
+        stacks = stacks.reshape(
+            *shape[:axis], stack.depth, shape[axis] // stack.depth, *shape[axis + 1 :]
+        )
+    return np.moveaxis(stacks, axis, 1)
+
+
+@dataclass
+class _FrameLog:
+    """Turns one leaf's observations into frames, each once, and where each observation begins."""
+
+    store: Store
+    leaf: Leaf
+    stack: Stack
+    count: int = 0
+
+    def add(self, refs: Ids) -> tuple[Array, Ids]:
+        """A next_obs among `refs` comes right after its obs, in this call or the one before."""
+        log, columns, depth = self.store.log, self.store.columns, self.stack.depth
+        gained = np.full(len(refs), depth)
+        if self.leaf in columns.plain:
+            frames = log.take([columns.index[self.leaf.name]], refs, True)[0]
+        else:
+            screen = columns.screens.index(self.leaf)
+            gained[(refs % 2 == 1) & log.slides(screen, refs // 2)] = 1
+            # While a stack slides, one observation in `depth` shows all the new frames.
+            totals, places = np.cumsum(gained), np.arange(1, len(refs) + 1)
+            since = places - np.maximum.accumulate(np.where(gained == depth, places, 0))
+            read = (since % depth == 0) | np.append(gained[1:] == depth, True)[: len(refs)]
+            stacks = _frames_of(log.gather(screen, refs[read][None], None)[0][0], self.stack)
+            frames = stacks[np.arange(depth, 0, -1) <= np.diff(totals[read], prepend=0)[:, None]]
+        starts = self.count + np.cumsum(gained) - depth
+        self.count += len(frames)
+        return frames, starts
+
+
+def write(export: Export, sink: Sink) -> None:
+    replay, store, count = export.replay, export.store, export.summary.transitions
+    columns, framings = store.columns, store.segments[-1].framings
+    stacks = {
+        leaf.name: framing.stack for leaf, framing in zip(columns.screens, framings, strict=True)
+    }
+    logs = {
+        leaf.name: _FrameLog(store, leaf, stacks.get(leaf.name, UNSTACKED))
+        for leaf in columns.observed
+    }
+    has_priorities = bool(store.journals.get(JOURNAL)) or replay.sampler != samplers.Uniform()
+    values = [leaf for leaf in leaves(export.schema) if leaf not in columns.observed]
+    at_start = True
+    framed = sum(
+        leaf.size // stacks.get(leaf.name, UNSTACKED).depth for leaf in leaves(export.schema)
+    )
+    for ids, ends in export.pieces(rows=block_rows(2 * framed)):
+        batch = replay.get(ids, fields=("action", "reward", "extras"))
+        starts, at_start = np.append(at_start, ends[:-1]), ends[-1]
+        # Each run's first obs, and then every known next_obs.
+        wanted = np.stack([starts, batch.has_next_obs], axis=1)
+        refs = (2 * ids[:, None] + [0, 1])[wanted]
+        places = np.cumsum(wanted).reshape(-1, 2)
+        for log in logs.values():
+            name = _name(log.leaf)
+            carried = log.count - log.stack.depth
+            frames, begins = log.add(refs)
+            index = np.append(carried, begins)[places]
+            index[~batch.has_next_obs, 1] = -1
+            sink.append(f"frames/{name}", frames, count)
+            sink.append(f"index/{name}", index, count)
+        arrays = leaves((batch.action, batch.reward, batch.extras))
+        rows = {_name(leaf): array for leaf, array in zip(values, arrays, strict=True)}
+        rows |= {name: getattr(batch, name) for name in _FLAGS[:3]}
+        rows |= {"is_first": replay.column("is_first", ids), "is_last": ends}
+        rows |= {"id": ids, "stream": batch.streams.astype(np.uint16)}
+        if has_priorities:
+            rows["priority"] = replay.priorities(ids)
+        for name, array in rows.items():
+            sink.append(name, array, count)
+    sink.attrs[ATTRIBUTE] = json.dumps(
+        {
+            "version": VERSION,
+            "schema": schemas.to_json(export.schema),
+            "stacks": {name: vars(log.stack) for name, log in logs.items()},
+            "sampler": samplers.to_json(replay.sampler),
+            "has_priorities": has_priorities,
+            "metadata": replay.metadata,
+        }
+    )
+
+
+def read_hdf5(job: Job) -> Iterator[Transitions]:
+    with hdf5_input(job, job.path, bookkeeping=[ATTRIBUTE]) as source:
+        source.skip("id")  # a store numbers its rows itself
+        yield from _read(job, source.file.attrs, partial(source.tree, source.file))
+
+
+def read_zarr(job: Job) -> Iterator[Transitions]:
+    with zarr_input(job) as source:
+        job.inventory.use("attributes", [ATTRIBUTE])
+        job.inventory.use("arrays", ["id"])
+        yield from _read(job, source.group.attrs, partial(_whole_zarr_array, job, source))
+
+
+def _whole_zarr_array(job: Job, source: ZarrInput, name: str) -> Any:
+    """Zarr reads a missing chunk as zeros. An export writes every chunk, so none may be."""
+    array = source.array(name)
+    job.require_plausible(array)
+    source.use(name, array)
+    if array.size and array.nchunks_initialized < array.nchunks:
+        raise job.fail(f"{name!r} has only {array.nchunks_initialized} of {array.nchunks} chunks")
+    return array
+
+
+def _read(job: Job, attrs: Any, get: Callable[[str], Any]) -> Iterator[Transitions]:
+    if ATTRIBUTE not in attrs:
+        raise job.fail("mmreplay did not write it; leave `format` out to have it recognised")
+    about = json.loads(text(attrs[ATTRIBUTE]))
+    if about["version"] != VERSION:
+        raise job.fail(f"it has dataset version {about['version']!r:.20}; upgrade mmreplay")
+    schema = schemas.schema_from_json(about["schema"])
+    observed = list(leaves(schema["obs"]))
+    stacks = {leaf.name: Stack(**about["stacks"][leaf.name]) for leaf in observed}
+    job.metadata = about["metadata"]
+    job.options = {
+        "schema": schemas.declared_from_json(about["schema"]),
+        "stack": stacks,
+        "sampler": samplers.from_json(about["sampler"], job.path),
+    }
+    names = [*_FLAGS, "stream", *["priority"] * bool(about["has_priorities"])]
+    names += [("index/" if leaf in observed else "") + _name(leaf) for leaf in leaves(schema)]
+    arrays = {name: get(name) for name in names}
+    frames = {leaf.name: get(f"frames/{_name(leaf)}") for leaf in observed}
+    job.require_plausible((arrays, frames))
+    count = job.total = arrays["stream"].shape[0]
+    for name, array in arrays.items():
+        if array.shape[0] != count:
+            raise job.fail(
+                f"columns of unequal length: {name} has {array.shape[0]} rows, not {count}"
+            )
+    arrays, frames = map_leaves((arrays, frames), ChunkedRows)
+
+    # Stacks that slide along axis 0 are views of their frames; others must be copied out.
+    framed = sum(leaf.size // stacks.get(leaf.name, UNSTACKED).depth for leaf in leaves(schema))
+    can_view = all(stack.depth == 1 or stack.axis == 0 for stack in stacks.values())
+    small, after_end = block_rows(transition_bytes(schema)), True
+    for low in range(0, count, step := block_rows(framed)):
+        whole = {name: array.rows(low, min(low + step, count)) for name, array in arrays.items()}
+        starts, after_end = np.append(after_end, whole["is_last"][:-1]), whole["is_last"][-1]
+        first = np.where(
+            whole["is_first"],
+            Boundary.EPISODE_START,
+            np.where(starts, Boundary.MID_EPISODE_START, Boundary.UNKNOWN),
+        )
+        indexes = [whole[f"index/{_name(leaf)}"] for leaf in observed]
+        for part in _parts(whole["stream"], indexes, small, can_view):
+            pairs = {
+                leaf.name: _observations(
+                    job, leaf, stacks[leaf.name], frames[leaf.name], index[part]
+                )
+                for leaf, index in zip(observed, indexes, strict=True)
+            }
+            yield _block(schema, {k: rows[part] for k, rows in whole.items()}, pairs, first[part])
+
+
+def _parts(streams: Array, indexes: list[Ids], small: int, can_view: bool) -> Iterator[slice]:
+    """Stretches of one stream, each sliding throughout or of at most `small` rows."""
+    jumps = np.zeros(len(streams) - 1, bool)
+    for index in indexes:
+        jumps |= (np.diff(index, axis=0) != 1).any(axis=1)
+    if not can_view or jumps.sum() > len(streams) // 32:
+        jumps = np.arange(1, len(streams)) % small == 0
+    cuts = np.flatnonzero(jumps | (np.diff(streams) != 0)) + 1
+    return (slice(*ends) for ends in pairwise([0, *cuts.tolist(), len(streams)]))
+
+
+def _block(schema: Any, rows: dict[str, Array], pairs: dict[str, Any], first: Array) -> Transitions:
+    obs, next_obs = (
+        map_leaves(schema["obs"], lambda leaf, i=i: pairs[leaf.name][i])
+        for i in (0, 1)  # type: ignore[misc]
+    )
+    action, reward, extras = (
+        map_leaves(schema[name], lambda leaf: rows[_name(leaf)]) for name in schemas.FIELDS[1:]
+    )
+    ends = rows["terminated"], rows["truncated"], rows["has_next_obs"]
+    stream = int(rows["stream"][0])
+    return Transitions(
+        obs, action, reward, next_obs, *ends, first, extras, stream, rows.get("priority")
+    )
+
+
+def _observations(
+    job: Job, leaf: Leaf, stack: Stack, frames: ChunkedRows, index: Ids
+) -> list[Array]:
+    index = np.where(index == -1, index[:, :1], index)
+    low, high = int(index.min()), int(index.max()) + stack.depth
+    if low < 0 or high > frames.shape[0] or high - low > 2 * stack.depth * (len(index) + 1):
+        raise job.fail(f"the index of {leaf.name} points outside its frames, or is out of order")
+    held, sides = frames.rows(low, high), []
+    for starts in (index - low).T:
+        windows = np.moveaxis(sliding_window_view(held, stack.depth, axis=0), -1, 1)
+        slides = (np.diff(starts) == 1).all()  # then nothing is copied
+        picked = windows[starts[0] : starts[-1] + 1] if slides else windows[starts]
+        sides.append(
+            np.moveaxis(picked, 1, stack.axis + 1 if stack.depth > 1 else 1).reshape(
+                len(index), *leaf.shape
+            )
+        )
+    return sides

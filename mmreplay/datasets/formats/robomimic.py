@@ -1,0 +1,78 @@
+"""robomimic's demonstrations."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from mmreplay._util.tree import leaves
+from mmreplay.batch import differ
+from mmreplay.datasets.containers.files import numbered, text
+from mmreplay.datasets.containers.hdf5 import hdf5_input
+from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.roles import Roles
+from mmreplay.datasets.core.trajectories import Trajectories, first_only, flags, last_only
+from mmreplay.errors import ArgumentError
+from mmreplay.transitions import Transitions
+
+
+def read(job: Job) -> Iterator[Transitions]:
+    with hdf5_input(job, job.path, bookkeeping=["total", "num_samples"]) as source:
+        data = source.file["data"]
+        job.total = int(data.attrs.get("total", 0)) or None
+        if env_args := source.attribute(data, "env_args"):
+            job.metadata = {"env_args": json.loads(text(env_args))}
+        if "problem_info" in data.attrs:
+            job.note(
+                "The attribute 'problem_info' is LIBERO's, where each observation was taken after "
+                "the action of its row. Rows are read as robomimic's, where it comes before."
+            )
+        if "mask" in source.file:
+            job.note("All demos are read, whatever splits `mask` puts them in.")
+        for name in numbered(data, "demo_"):
+            if isinstance(demo := source.tree(data, name, optional=True), dict):
+                yield from _demo(job, name, demo).blocks(job)
+
+
+def _has_false_final(demo: dict[str, Any]) -> bool:
+    """The converter from D4RL writes the one key `flat`, and repeats the last obs."""
+    groups = [demo.get(name) for name in ("obs", "next_obs")]
+    lasts = [g["flat"][-1:] for g in groups if isinstance(g, dict) and list(g) == ["flat"]]
+    return len(lasts) == 2 and lasts[0].shape == lasts[1].shape and not differ(*lasts).any()
+
+
+def _demo(job: Job, name: str, demo: dict[str, Any]) -> Trajectories:
+    roles = Roles(job, demo)
+    if "obs" not in demo and "obs" not in job.fields:
+        raise ArgumentError(
+            f"{job.path} has no observations. Extract them with robomimic, or take the simulator's "
+            "states as obs with `fields`."
+        )
+    obs, action, reward = (
+        roles.take("obs", required=True),
+        roles.take("action", required=True),
+        roles.take("reward"),
+    )
+    next_obs = roles.take_next_obs()
+    if isinstance(next_obs, dict) and not next_obs:
+        next_obs = None
+    if next_obs is not None and _has_false_final(demo):
+        job.note("The last next_obs of a demo converted from D4RL is false, and is dropped.")
+        next_obs = None
+    count = next(leaves(action)).shape[0]
+    extras = roles.given("extras") or {}
+    done = False
+    if "dones" in demo:
+        extras["dones"] = flags(job, demo["dones"], "dones")
+        done = bool(extras["dones"][-1:].any())
+        job.note(
+            "A demo terminates if its last `dones` is set, and is truncated otherwise; the extra "
+            "`dones` has the whole column. Some conversions set that last flag at time limits too."
+        )
+    else:
+        job.note("A demo without `dones` is marked truncated.")
+    if reward is None:
+        job.note("No key is the reward, so all are 0.")
+    ends = last_only(count, done), last_only(count, not done)
+    return Trajectories(
+        obs, action, reward, *ends, next_obs, extras=extras, name=name, starts=first_only(count)
+    )
