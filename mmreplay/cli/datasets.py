@@ -22,20 +22,24 @@ _seed = click.option("--seed", type=int, default=0, help="Chooses the episodes o
 _force = click.option("--force", is_flag=True, help="Replace DEST if it exists.")
 
 
-def _id_range(_context: Any, _option: Any, text: str | None) -> range | None:
+def _id_range(_context: click.Context, _option: click.Parameter, text: str | None) -> range | None:
     match = re.fullmatch(r"([0-9]*):([0-9]*)", text or "")
     if text is not None and not match:
         raise click.BadParameter("expected START:STOP")
     return match and range(int(match[1] or 0), int(match[2] or MAX_ID))
 
 
-def _numbers(_context: Any, _option: Any, text: str | None) -> list[int] | None:
+def _numbers(
+    _context: click.Context, _option: click.Parameter, text: str | None
+) -> list[int] | None:
     if text is not None and not re.fullmatch(r"-?[0-9]+(,-?[0-9]+)*", text):
         raise click.BadParameter("expected numbers with commas between them")
     return None if text is None else [int(number) for number in text.split(",")]
 
 
-def _fields(_context: Any, _option: Any, given: tuple[str, ...]) -> dict[str, Any]:
+def _fields(
+    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str | list[str] | None]:
     if not all("=" in text for text in given):
         raise click.BadParameter("expected ROLE=KEY")
     joined: dict[str, str] = {}
@@ -80,7 +84,7 @@ def _print(summary: Summary, as_json: bool) -> None:
 @click.argument("store")
 @click.argument("dest")
 @click.option(
-    "--format", type=click.Choice(exporting.FORMATS), help="By default, as the suffix tells."
+    "--format", type=click.Choice(list(formats.writable())), help="By default, as the suffix tells."
 )
 @click.option("--ids", metavar="START:STOP", callback=_id_range, help="Only these ids.")
 @click.option(
@@ -117,7 +121,9 @@ def export(store: str, dest: str, as_json: bool, **options: Any) -> None:
 )
 @click.argument("source")
 @click.argument("dest")
-@click.option("--format", type=click.Choice(list(formats.READERS)), help="By default, recognised.")
+@click.option(
+    "--format", type=click.Choice(list(formats.readable())), help="By default, recognised."
+)
 @click.option(
     "--field",
     "fields",

@@ -2,8 +2,6 @@
 
 import errno
 import os
-import shutil
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,26 +12,20 @@ from mmreplay import opening
 from mmreplay._util.progress import progress
 from mmreplay._util.staging import is_vacant, publish, workspace
 from mmreplay._util.system import explained, sync_file, sync_folder
-from mmreplay._util.values import absolute_path, as_ids, one_of, real_number, whole_number
+from mmreplay._util.values import PathLike, absolute_path, as_ids, real_number, whole_number
+from mmreplay.datasets import formats
 from mmreplay.datasets.containers.files import files_under
-from mmreplay.datasets.containers.sinks import Sink
-from mmreplay.datasets.containers.zarr import ZARR_MARKS
 from mmreplay.datasets.core.choosing import verdicts
 from mmreplay.datasets.core.export import Export, Run, walk
 from mmreplay.datasets.core.summary import Summary
-from mmreplay.datasets.formats import d3rlpy, flat, native
-from mmreplay.datasets.formats.minari import root, writing
 from mmreplay.errors import ArgumentError, CastError, EmptyError, ExistsError
 from mmreplay.replay import Replay
 from mmreplay.storage.read_ahead import read_ahead
 
-FORMATS = ("hdf5", "zarr", "d4rl", "minari", "d3rlpy")
-_SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".zarr": "zarr", ".zarr.zip": "zarr"}
-
 
 def export_dataset(
-    replay: Replay | str | os.PathLike[str],
-    dest: str | os.PathLike[str],
+    replay: Replay | PathLike,
+    dest: PathLike,
     format: str | None = None,
     *,
     ids: range | None = None,
@@ -50,18 +42,16 @@ def export_dataset(
     a `min_return`, and a seeded `fraction` of the episodes that are left. A writer commits first.
     """
     given_dest = dest
-    dest, keep = absolute_path(dest, "dest"), verdicts(fraction, seed)
-    if format is None:
-        format = next((f for suffix, f in _SUFFIXES.items() if dest.lower().endswith(suffix)), None)
-        if format is None:
-            raise ArgumentError(
-                f"format: the suffix of {dest} does not tell; pass one of {', '.join(FORMATS)}"
-            )
-    summary = Summary(one_of(format, "format", FORMATS))
+    dest = absolute_path(dest, "dest")
+    keep = verdicts(fraction, seed)
+    chosen = formats.for_export(dest, format)
+    summary = Summary(chosen.name)
     version = whole_number(zarr_format, "zarr_format", 2, 3)
-    place = root.place_of(given_dest, format == "minari")
+    for other in formats.FORMATS:
+        if other.check_dest:
+            other.check_dest(given_dest, chosen.name)
     with _one_commit(replay, dest) as reader:
-        _require_replaceable(dest, reader.path, force)
+        _require_replaceable(dest, reader.path, force=force)
         runs = [run for run in _runs(reader, ids, episodes, min_return) if next(keep)]
         if not runs:
             raise EmptyError(
@@ -69,7 +59,7 @@ def export_dataset(
             )
         summary.transitions, summary.episodes = sum(run.length for run in runs), len(runs)
         if (
-            format not in ("hdf5", "zarr")
+            not chosen.holds_mid_episode_starts
             and not reader.column("is_first", [r.first for r in runs]).all()
         ):
             summary._note("Some episodes lack their first steps, which this format cannot say.")
@@ -79,16 +69,20 @@ def export_dataset(
             progress(summary.transitions, "exporting", " transitions") as advance,
             read_ahead(reader._handle.store, summary.transitions) as look,
         ):
-            _write(
-                Export(reader, runs, summary, lambda rows: (look(), advance(rows))),
-                f"{stage.folder}/new",
-                dest,
-                version,
-                place,
+            export = Export(
+                reader,
+                runs,
+                summary,
+                lambda rows: (look(), advance(rows)),
+                dest=given_dest,
+                zarr_format=version,
             )
-            _require_replaceable(dest, reader.path, force)
-            _sync_all(f"{stage.folder}/new")
-            publish(stage, f"{stage.folder}/new", dest)
+            new = f"{stage.folder}/new"
+            assert chosen.write is not None
+            chosen.write(export, new)
+            _require_replaceable(dest, reader.path, force=force)
+            _sync_all(new)
+            publish(stage, new, dest)
     return summary
 
 
@@ -140,36 +134,13 @@ def _runs(reader: Replay, ids: Any, places: Any, min_return: Any) -> Iterator[Ru
                 yield Run(run.stream, inside[0][0], inside[-1][1], sum(part[2] for part in inside))
 
 
-def _write(export: Export, path: str, dest: str, zarr_format: int, place: root.Place) -> None:
-    format = export.summary.format
-    if format == "d4rl":
-        flat.write_d4rl(export, path)
-    elif format == "d3rlpy":
-        d3rlpy.write(export, path)
-    elif format == "minari":
-        writing.write(export, path, place)
-    elif format == "hdf5":
-        with Sink.hdf5(path) as sink:
-            native.write(export, sink)
-    else:
-        folder = f"{path}.zarr" if dest.lower().endswith(".zip") else path
-        with Sink.zarr(folder, zarr_format) as sink:
-            native.write(export, sink)
-        if folder != path:  # a zip cannot overwrite, as growing arrays need to
-            with zipfile.ZipFile(path, "w") as archive:
-                for file in sorted(files_under(folder)):
-                    archive.write(file, os.path.relpath(file, folder))
-            shutil.rmtree(folder)
-
-
-def _require_replaceable(dest: str, store: str, force: bool) -> None:
+def _require_replaceable(dest: str, store: str, *, force: bool) -> None:
     if is_vacant(dest):
         return
     if not force:
         raise ExistsError(errno.EEXIST, f"{dest} already exists; pass `force` to replace it")
-    is_dataset = not os.path.isdir(dest) or any(
-        os.path.exists(os.path.join(dest, mark)) for mark in (*ZARR_MARKS, "data/metadata.json")
-    )
+    marks = (os.path.join(dest, mark) for known in formats.FORMATS for mark in known.folder_marks)
+    is_dataset = not os.path.isdir(dest) or any(map(os.path.exists, marks))
     if not is_dataset or os.path.commonpath([dest, store]) in (dest, store):
         raise ExistsError(errno.EEXIST, f"{dest} is not a dataset, so even `force` leaves it alone")
 

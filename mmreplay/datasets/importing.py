@@ -16,7 +16,7 @@ from mmreplay import opening
 from mmreplay._util import state
 from mmreplay._util.progress import progress
 from mmreplay._util.staging import STAGE_PREFIX, staged
-from mmreplay._util.values import absolute_path, one_of, whole_number
+from mmreplay._util.values import PathLike, absolute_path, whole_number
 from mmreplay.batch import differ
 from mmreplay.datasets import formats
 from mmreplay.datasets.containers.files import files_under, visible_files
@@ -26,6 +26,7 @@ from mmreplay.datasets.core.choosing import verdicts
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.roles import ROLES
 from mmreplay.datasets.core.summary import Summary
+from mmreplay.datasets.formats.base import Format
 from mmreplay.errors import ArgumentError, Error, ExistsError, FormatError, NotFoundError
 from mmreplay.replay import Replay
 from mmreplay.sampling import priorities
@@ -37,8 +38,8 @@ from mmreplay.transitions import Boundary, Transitions
 
 
 def import_dataset(
-    source: str | os.PathLike[str],
-    dest: str | os.PathLike[str],
+    source: PathLike,
+    dest: PathLike,
     format: str | None = None,
     *,
     fields: Mapping[str, Any] | None = None,
@@ -67,13 +68,10 @@ def import_dataset(
     if has_store(dest) and not (append or force):
         raise ExistsError(errno.EEXIST, f"{dest} is a store already; pass `append` or `force`")
     with _blamed_on(path):
-        if format is None:
-            format = formats.recognise(path)
-        else:
-            formats.require_supported(path)
-    job = _job(path, one_of(format, "format", tuple(formats.READERS)), fields, max_episode_steps)
+        chosen = formats.for_import(path, format)
+    job = _job(path, chosen, fields, max_episode_steps)
 
-    with closing(ahead(_read(job), 4)) as read:
+    with closing(ahead(_read(chosen, job), 4)) as read:
         blocks = filter(len, read if fraction == 1 else _some_episodes(read, keep))
         first = next(blocks, None)
         if first is None:
@@ -91,20 +89,22 @@ def import_dataset(
     return job.summary
 
 
-def _job(path: str, format: str, fields: Any, limit: Any) -> Job:
+def _job(path: str, format: Format, fields: Any, limit: Any) -> Job:
     fields = {} if fields is None else fields
     if not isinstance(fields, Mapping) or not set(fields) <= set(ROLES):
         raise ArgumentError(
             f"fields: expected a dict with keys among {list(ROLES)}, got {fields!r}"
         )
-    if fixed := [role for role in fields if role not in formats.FREE_ROLES.get(format, ())]:
-        raise ArgumentError(f"fields: the key of {fixed[0]} is fixed in the {format} format")
-    if limit is not None and format not in formats.TAKE_TIME_LIMITS:
-        raise ArgumentError(f"max_episode_steps: the {format} format marks its own episode ends")
+    if fixed := [role for role in fields if role not in format.free_roles]:
+        raise ArgumentError(f"fields: the key of {fixed[0]} is fixed in the {format.name} format")
+    if limit is not None and not format.takes_time_limit:
+        raise ArgumentError(
+            f"max_episode_steps: the {format.name} format marks its own episode ends"
+        )
     files = files_under(path)
     size = sum(os.path.getsize(file) for file in files or [path] if os.path.isfile(file))
     limit = None if limit is None else whole_number(limit, "max_episode_steps", 1)
-    job = Job(path, Summary(format), fields, limit, size)
+    job = Job(path, Summary(format.name), fields, limit, size)
     job.inventory.see("files", visible_files(path))
     return job
 
@@ -135,9 +135,10 @@ def _blamed_on(path: str) -> Iterator[None]:
         ) from error
 
 
-def _read(job: Job) -> Generator[Transitions, None, None]:
+def _read(format: Format, job: Job) -> Generator[Transitions, None, None]:
+    assert format.read is not None
     with _blamed_on(job.path):
-        yield from formats.READERS[job.summary.format](job)
+        yield from format.read(job)
     for note in job.inventory.notes():
         job.note(note)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmreplay._util.progress import Advance
-from mmreplay._util.values import Array, Ids
+from mmreplay._util.values import Array, Ids, PathLike
 from mmreplay.batch import Batch
 from mmreplay.datasets.core.blocks import block_rows
 from mmreplay.datasets.core.summary import Summary
@@ -33,9 +33,25 @@ def walk(store: Store, run: Run, rows: int) -> Iterator[Ids]:
 
 
 class Export:
-    def __init__(self, replay: Replay, runs: list[Run], summary: Summary, advance: Advance) -> None:
-        self.replay, self.store, self.summary = replay, replay._handle.store, summary
-        self.runs, self._advance = sorted(runs), advance
+    """What a format is given to write. `dest` is as the user spelled it, and not to be written."""
+
+    def __init__(
+        self,
+        replay: Replay,
+        runs: list[Run],
+        summary: Summary,
+        advance: Advance,
+        *,
+        dest: PathLike,
+        zarr_format: int,
+    ) -> None:
+        self.replay = replay
+        self.store = replay._handle.store
+        self.runs = sorted(runs)
+        self.summary = summary
+        self.dest = dest
+        self.zarr_format = zarr_format
+        self._advance = advance
         assert self.store.columns.schema is not None
         self.schema = self.store.columns.schema
         self._rows = block_rows(transition_bytes(self.schema))

@@ -56,7 +56,7 @@ _EPISODE_FILES = {
 
 def by_signature(path: str) -> str | None:
     """What a file's first bytes prove it to be."""
-    head = _head(path)
+    head = head_of(path)
     if not head.startswith(b"\x1f\x8b\x08"):
         return _signed(head)
     inner = None
@@ -65,7 +65,7 @@ def by_signature(path: str) -> str | None:
     return f"{inner}, compressed with gzip" if inner else "a gzip file (unpack it first)"
 
 
-def _head(path: str) -> bytes:
+def head_of(path: str) -> bytes:
     with open(path, "rb") as file:
         return file.read(_HEAD_BYTES)
 
@@ -82,7 +82,7 @@ def _signed(head: bytes) -> str | None:
 def by_appearance(path: str) -> str | None:
     """What a file seems to be, by its name or its text."""
     name = os.path.basename(path).lower()
-    head = _head(path)
+    head = head_of(path)
     found = [what for pattern, what in _NAMES.items() if re.fullmatch(pattern, name)]
     found += [what for pattern, what in _TEXTS.items() if re.match(pattern, head)]
     return found[0] if found and head else None

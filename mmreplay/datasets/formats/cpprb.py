@@ -11,8 +11,10 @@ from mmreplay.datasets.containers.npz import npz_arrays
 from mmreplay.datasets.core.columns import Columns
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.lazy import rolled
+from mmreplay.datasets.core.roles import ROLES
 from mmreplay.datasets.core.trajectories import is_numeric, unlike
 from mmreplay.datasets.formats import flat
+from mmreplay.datasets.formats.base import Format
 from mmreplay.transitions import Transitions
 
 _MEMBERS = ("safe", "version", "data", "cache", "next_of", "Nstep")
@@ -84,3 +86,12 @@ def read(job: Job) -> Iterator[Transitions]:
     rows.starts_episode &= not is_wrapped
     rows.breaks_start_episodes &= bool(is_unwrapped)  # or else any of them may be the join
     yield from rows.blocks(job)
+
+
+FORMAT = Format(
+    name="cpprb",
+    detect=lambda probe: {"safe", "data"} <= probe.npz_keys,
+    read=read,
+    free_roles=ROLES,
+    takes_time_limit=True,
+)

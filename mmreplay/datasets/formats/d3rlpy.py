@@ -12,8 +12,10 @@ from mmreplay.datasets.containers.sinks import EpisodeWriter, new_hdf5_file
 from mmreplay.datasets.core.export import Export, Run
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.lazy import first_rows
+from mmreplay.datasets.core.roles import ROLES
 from mmreplay.datasets.core.trajectories import Trajectories, last_only
 from mmreplay.datasets.formats import flat
+from mmreplay.datasets.formats.base import Format, Probe
 from mmreplay.errors import ArgumentError
 from mmreplay.schema import Leaf
 from mmreplay.transitions import Transitions
@@ -21,13 +23,17 @@ from mmreplay.transitions import Transitions
 _FINAL_ROW = "last_row_is_final_observation"  # our own attribute, which d3rlpy ignores
 
 
-def is_version_2(file: Any) -> bool:
+def _detect(probe: Probe) -> bool:
+    return probe.is_hdf5 and (_is_version_2(probe.hdf5) or "episode_terminals" in set(probe.hdf5))
+
+
+def _is_version_2(file: Any) -> bool:
     return "num_episodes" in file and ("columns" in file or "rewards_0" in file)
 
 
 def read(job: Job) -> Iterator[Transitions]:
     with hdf5_file(job.path) as file:
-        is_flat = not is_version_2(file)
+        is_flat = not _is_version_2(file)
     if is_flat:
         yield from flat.read(job)
         return
@@ -96,3 +102,8 @@ def _write_episode(export: Export, run: Run, has_final: bool, file: Any, number:
     file[f"terminated_{number}"] = np.bool_(terminated)
     if is_padded:
         file[f"terminated_{number}"].attrs[_FINAL_ROW] = True
+
+
+FORMAT = Format(
+    name="d3rlpy", detect=_detect, read=read, write=write, free_roles=ROLES, takes_time_limit=True
+)

@@ -14,6 +14,7 @@ from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.lazy import ChunkedRows, Lazy
 from mmreplay.datasets.core.roles import Roles, nested
 from mmreplay.datasets.core.trajectories import Trajectories, ends_at, flags, is_numeric
+from mmreplay.datasets.formats.base import Format
 from mmreplay.transitions import Transitions
 
 _ENDS = "meta/episode_ends"
@@ -92,3 +93,11 @@ def _columns(job: Job, source: ZarrInput, count: int) -> dict[str, Watched]:
         rows = Lazy((count, *array.shape[1:]), array.dtype, ChunkedRows(array).rows)
         columns[key] = Watched(rows, partial(source.use, name, array))
     return columns
+
+
+FORMAT = Format(
+    name="diffusion_policy",
+    detect=lambda probe: probe.is_zarr,
+    read=read,
+    free_roles=("obs", "action", "reward", "terminated", "truncated", "extras"),
+)

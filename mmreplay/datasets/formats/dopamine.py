@@ -11,7 +11,8 @@ from mmreplay._util.values import Array
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.trajectories import LOST_FINALS
 from mmreplay.datasets.formats import dopamine_checkpoints
-from mmreplay.datasets.formats.dopamine_checkpoints import CORE, Checkpoint
+from mmreplay.datasets.formats.base import Format
+from mmreplay.datasets.formats.dopamine_checkpoints import CORE, Checkpoint, folder_of
 from mmreplay.transitions import Boundary, Transitions
 
 # Beside the columns, rows have "/end" and "/first": no file name can have a slash.
@@ -105,3 +106,6 @@ def _transitions(pieces: Iterator[dict[str, Array]]) -> Iterator[Transitions]:
             frames, rows["action"], rows["reward"], after, *ends, rows["/first"], extras
         )
         rows = following
+
+
+FORMAT = Format(name="dopamine", detect=lambda probe: bool(folder_of(probe.path)), read=read)

@@ -13,6 +13,8 @@ from mmreplay.datasets.core import unsupported
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.roles import Roles
 from mmreplay.datasets.core.trajectories import is_numeric
+from mmreplay.datasets.formats.base import Format, Probe
+from mmreplay.errors import ArgumentError
 from mmreplay.schema import MAX_STREAMS
 from mmreplay.transitions import Boundary, Transitions
 
@@ -31,8 +33,20 @@ class _Chunk(NamedTuple):
     path: str
 
 
-def is_chunk(path: str, keys: set[str]) -> bool:
-    return bool(_NAME.fullmatch(os.path.basename(path))) or {"stepid", *_FLAGS} <= keys
+def _detect(probe: Probe) -> bool:
+    keys = probe.npz_keys
+    if not keys:
+        return bool(_chunks_in(probe.path))
+    if _NAME.fullmatch(os.path.basename(probe.path)) or {"stepid", *_FLAGS} <= keys:
+        return True
+    if not keys.issuperset(_FLAGS) or any("next" in key for key in keys):
+        return False
+    if unsupported.episode_file(probe.path):
+        return True  # `read` says why it cannot take an episode of DreamerV2.
+    raise ArgumentError(
+        f"{probe.path} does not show how its rows line up. Pass `format`: dreamer if a row has the "
+        "reward and flags that came with its observation, or arrays if it is one transition."
+    )
 
 
 def _lone_chunk(path: str) -> _Chunk:
@@ -43,7 +57,7 @@ def _lone_chunk(path: str) -> _Chunk:
     return _Chunk("", "only", "", length, path)
 
 
-def chunks_in(path: str) -> list[_Chunk]:
+def _chunks_in(path: str) -> list[_Chunk]:
     for folder in (path, os.path.join(path, "replay")):
         matches = map(_NAME.fullmatch, os.listdir(folder) if os.path.isdir(folder) else ())
         found = [
@@ -67,7 +81,7 @@ def _chains(job: Job, chunks: list[_Chunk]) -> Iterator[list[_Chunk]]:
 
 
 def read(job: Job) -> Iterator[Transitions]:
-    chunks = chunks_in(job.path) if os.path.isdir(job.path) else [_lone_chunk(job.path)]
+    chunks = _chunks_in(job.path) if os.path.isdir(job.path) else [_lone_chunk(job.path)]
     if what := unsupported.episode_file(job.path):
         raise job.fail(f"it is {what}, which is not supported: its actions line up differently")
     one_hot = _has_one_hot_actions(job, chunks)
@@ -161,3 +175,6 @@ def _transitions(rows: dict[str, Any], is_new: bool) -> Transitions:
         now["obs"], now["action"], later["reward"], later["obs"], *ends, first, now["extras"]
     )
     return block.rows(~is_last[:-1] & ~is_first[1:])
+
+
+FORMAT = Format(name="dreamer", detect=_detect, read=read, free_roles=("obs", "action", "extras"))

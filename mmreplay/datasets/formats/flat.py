@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,16 @@ from mmreplay._util.tree import leaves
 from mmreplay._util.values import Array
 from mmreplay.datasets.containers import members
 from mmreplay.datasets.containers.files import is_zip
-from mmreplay.datasets.containers.hdf5 import hdf5_input
+from mmreplay.datasets.containers.hdf5 import hdf5_input, hdf5_member
 from mmreplay.datasets.containers.npz import watched_npz_arrays
 from mmreplay.datasets.containers.sinks import Sink
 from mmreplay.datasets.core import grids, unsupported
 from mmreplay.datasets.core.columns import MARKS, Columns
 from mmreplay.datasets.core.export import Export
 from mmreplay.datasets.core.job import Job
-from mmreplay.datasets.core.roles import nested
+from mmreplay.datasets.core.roles import ROLES, nested
 from mmreplay.datasets.core.trajectories import Trajectories, ends_at, flags, is_numeric, unlike
+from mmreplay.datasets.formats.base import Format, Probe
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.transitions import Transitions
 
@@ -201,3 +203,21 @@ def write_d4rl(export: Export, path: str) -> None:
                 columns["next_observations"] = batch.next_obs
             for name, array in members.paths(columns | {"infos": batch.extras}):
                 sink.append(name, array, count)
+
+
+def _is_d4rl(probe: Probe) -> bool:
+    keys = set(probe.hdf5) if probe.is_hdf5 else set()
+    if not {"observations", "actions", "rewards", "terminals"} <= keys:
+        return False
+    is_images = getattr(hdf5_member(probe.hdf5, "observations"), "dtype", None) == "u1"
+    return "timeouts" in keys or not is_images
+
+
+ARRAYS = Format(
+    name="arrays",
+    detect=lambda probe: probe.is_hdf5 or bool(probe.npz_keys),
+    read=read,
+    free_roles=ROLES,
+    takes_time_limit=True,
+)
+D4RL = replace(ARRAYS, name="d4rl", detect=_is_d4rl, write=write_d4rl)

@@ -1,6 +1,9 @@
 """Our own layout in HDF5 and Zarr, which loses nothing. docs/datasets.md describes it."""
 
 import json
+import os
+import shutil
+import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,15 +16,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mmreplay import schema as schemas
 from mmreplay._util.tree import leaves, map_leaves
-from mmreplay._util.values import Array, Ids
-from mmreplay.datasets.containers.files import text
+from mmreplay._util.values import Array, Ids, absolute_path
+from mmreplay.datasets.containers.files import files_under, text
 from mmreplay.datasets.containers.hdf5 import hdf5_input
 from mmreplay.datasets.containers.sinks import Sink
-from mmreplay.datasets.containers.zarr import ZarrInput, zarr_input
+from mmreplay.datasets.containers.zarr import ZARR_MARKS, ZarrInput, zarr_input
 from mmreplay.datasets.core.blocks import block_rows
 from mmreplay.datasets.core.export import Export
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.lazy import ChunkedRows
+from mmreplay.datasets.formats.base import Format
 from mmreplay.sampling import samplers
 from mmreplay.sampling.priorities import JOURNAL
 from mmreplay.schema import UNSTACKED, Leaf, Stack, transition_bytes
@@ -128,6 +132,24 @@ def write(export: Export, sink: Sink) -> None:
             "metadata": replay.metadata,
         }
     )
+
+
+def write_hdf5(export: Export, path: str) -> None:
+    with Sink.hdf5(path) as sink:
+        write(export, sink)
+
+
+def write_zarr(export: Export, path: str) -> None:
+    is_zipped = absolute_path(export.dest).lower().endswith(".zip")
+    # A zip cannot overwrite, as growing arrays need to, so it is made from a folder.
+    folder = f"{path}.zarr" if is_zipped else path
+    with Sink.zarr(folder, export.zarr_format) as sink:
+        write(export, sink)
+    if is_zipped:
+        with zipfile.ZipFile(path, "w") as archive:
+            for file in sorted(files_under(folder)):
+                archive.write(file, os.path.relpath(file, folder))
+        shutil.rmtree(folder)
 
 
 def read_hdf5(job: Job) -> Iterator[Transitions]:
@@ -248,3 +270,22 @@ def _observations(
             )
         )
     return sides
+
+
+HDF5 = Format(
+    name="hdf5",
+    detect=lambda probe: probe.is_hdf5 and ATTRIBUTE in probe.hdf5.attrs,
+    read=read_hdf5,
+    write=write_hdf5,
+    suffixes=(".h5", ".hdf5"),
+    holds_mid_episode_starts=True,
+)
+ZARR = Format(
+    name="zarr",
+    detect=lambda probe: probe.is_zarr and ATTRIBUTE in probe.zarr.attrs,
+    read=read_zarr,
+    write=write_zarr,
+    suffixes=(".zarr", ".zarr.zip"),
+    folder_marks=ZARR_MARKS,
+    holds_mid_episode_starts=True,
+)

@@ -7,10 +7,11 @@ from typing import Any
 from mmreplay._util.tree import leaves
 from mmreplay.batch import differ
 from mmreplay.datasets.containers.files import numbered, text
-from mmreplay.datasets.containers.hdf5 import hdf5_input
+from mmreplay.datasets.containers.hdf5 import hdf5_input, hdf5_member
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.roles import Roles
 from mmreplay.datasets.core.trajectories import Trajectories, first_only, flags, last_only
+from mmreplay.datasets.formats.base import Format, Probe
 from mmreplay.errors import ArgumentError
 from mmreplay.transitions import Transitions
 
@@ -76,3 +77,18 @@ def _demo(job: Job, name: str, demo: dict[str, Any]) -> Trajectories:
     return Trajectories(
         obs, action, reward, *ends, next_obs, extras=extras, name=name, starts=first_only(count)
     )
+
+
+def _detect(probe: Probe) -> bool:
+    if not probe.is_hdf5:
+        return False
+    data = hdf5_member(probe.hdf5, "data")
+    return hasattr(data, "keys") and bool(numbered(data.keys(), "demo_"))
+
+
+FORMAT = Format(
+    name="robomimic",
+    detect=_detect,
+    read=read,
+    free_roles=("obs", "next_obs", "action", "reward", "extras"),
+)

@@ -1,5 +1,6 @@
 """The pickled replay buffers of Stable-Baselines3, read without it, Gymnasium or torch."""
 
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +10,11 @@ from mmreplay._util import pickles
 from mmreplay._util.pickles import StandIn
 from mmreplay._util.tree import leaves, map_leaves
 from mmreplay._util.values import Array
+from mmreplay.datasets.core import unsupported
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.lazy import Lazy, rolled
 from mmreplay.datasets.core.trajectories import Trajectories, is_numeric
+from mmreplay.datasets.formats.base import Format, Probe
 from mmreplay.schema import MAX_STREAMS
 from mmreplay.transitions import Transitions
 
@@ -172,3 +175,10 @@ def _in_space(action: Lazy, low: Array, high: Array, is_scaled: bool) -> Lazy:
         return low + 0.5 * (stored + 1) * (high - low) if is_scaled else stored
 
     return Lazy((action.shape[0], *low.shape), action.dtype, read)
+
+
+def _detect(probe: Probe) -> bool:
+    return probe.head.startswith(pickle.PROTO) and not unsupported.by_signature(probe.path)
+
+
+FORMAT = Format(name="sb3", detect=_detect, read=read)

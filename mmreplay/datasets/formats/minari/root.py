@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from mmreplay._util.values import PathLike
 from mmreplay.errors import ArgumentError
 
 _NAME = re.compile(r"[-\w]+-v[0-9]+")
@@ -30,14 +31,14 @@ class Place(NamedTuple):
                 file.write("{}")
 
 
-def place_of(dest: str | os.PathLike[str], is_minari: bool) -> Place:
+def place_of(dest: PathLike, format: str) -> Place:
     """Refuses a destination, of any format, that would break Minari's listing."""
     # Minari follows links, so a path can lie under the root as it is given, or as it resolves.
     given = Path(os.path.abspath(os.path.expanduser(os.fsdecode(dest))))
     real = Path(os.path.realpath(given))
     for find_root in (_configured_root, _root_above_namespaces):
         under = [(root, path) for path in (real, given) if (root := find_root(path))]
-        if places := [_place_under(root, path, is_minari) for root, path in under]:
+        if places := [_place_under(root, path, format) for root, path in under]:
             return places[-1]
     name = _valid_name(real.name)
     note = f"Minari lists a dataset only under its id, so name the folder {name!r} to install it."
@@ -64,7 +65,7 @@ def _valid_name(name: str) -> str:
     return name if _NAME.fullmatch(name) else f"{name or 'dataset'}-v0"
 
 
-def _place_under(root: Path, path: Path, is_minari: bool) -> Place:
+def _place_under(root: Path, path: Path, format: str) -> Place:
     names = path.relative_to(root).parts
     folders = [root.joinpath(*names[:level]) for level in range(len(names))]
     for folder, name in zip(folders, names, strict=True):
@@ -77,13 +78,13 @@ def _place_under(root: Path, path: Path, is_minari: bool) -> Place:
                 f"'data', and fail to list those in {root}; choose another name"
             )
     namespace = "/".join(names[:-1])
-    if is_minari and not (names and _NAME.fullmatch(names[-1])):
+    if format == "minari" and not (names and _NAME.fullmatch(names[-1])):
         better = path.with_name(_valid_name(path.name)) if names else root / "name-v0"
         raise ArgumentError(
             f"dest: {path} is not a dataset's id under {root}, and Minari would fail to list any "
             f"dataset there. An id ends in a version, as in {better}"
         )
-    if is_minari and namespace and not _NAMESPACE.fullmatch(namespace):
+    if format == "minari" and namespace and not _NAMESPACE.fullmatch(namespace):
         raise ArgumentError(
             f"dest: {namespace!r} is not a namespace, and Minari would fail to list any dataset in "
             f"{root}. A namespace has two or more letters, digits, '-' or '_'"

@@ -10,13 +10,13 @@ from mmreplay._util.tree import map_leaves
 from mmreplay.datasets.containers import members
 from mmreplay.datasets.containers.sinks import EpisodeWriter, new_hdf5_file
 from mmreplay.datasets.core.export import Export, Run
-from mmreplay.datasets.formats.minari import metadata
+from mmreplay.datasets.formats.minari import metadata, root
 from mmreplay.datasets.formats.minari.reading import MAIN, NO_FINAL
-from mmreplay.datasets.formats.minari.root import Place
 from mmreplay.errors import EmptyError
 
 
-def write(export: Export, path: str, place: Place) -> None:
+def write(export: Export, path: str) -> None:
+    place = root.place_of(export.dest, export.summary.format)
     os.makedirs(f"{path}/data")
     export.note("Minari has no streams or priorities; extras are its infos, with zeros at a reset.")
     lengths, actions = list[int](), list[int]()
