@@ -4,9 +4,9 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mmreplay import opening
 from mmreplay._util.progress import progress
@@ -29,10 +29,10 @@ def export_dataset(
     format: str | None = None,
     *,
     ids: range | None = None,
-    episodes: Any = None,
+    episodes: ArrayLike | None = None,
     min_return: float | None = None,
     fraction: float = 1.0,
-    seed: Any = 0,
+    seed: object = 0,
     zarr_format: int = 3,
     force: bool = False,
 ) -> Summary:
@@ -57,7 +57,8 @@ def export_dataset(
             raise EmptyError(
                 f"there is nothing to export: no transition of {reader.path} is selected"
             )
-        summary.transitions, summary.episodes = sum(run.length for run in runs), len(runs)
+        summary.transitions = sum(run.length for run in runs)
+        summary.episodes = len(runs)
         if (
             not chosen.holds_mid_episode_starts
             and not reader.column("is_first", [r.first for r in runs]).all()
@@ -87,7 +88,7 @@ def export_dataset(
 
 
 @contextmanager
-def _one_commit(replay: Any, dest: str) -> Iterator[Replay]:
+def _one_commit(replay: object, dest: str) -> Iterator[Replay]:
     """A reader that nothing moves on. Its maps outlive whatever a writer evicts meanwhile."""
     if hasattr(replay, "_as_one_store"):  # a ShardedReplay
         with replay._as_one_store(dest) as whole, _one_commit(whole, dest) as reader:
@@ -107,7 +108,7 @@ def _one_commit(replay: Any, dest: str) -> Iterator[Replay]:
         yield reader
 
 
-def _runs(reader: Replay, ids: Any, places: Any, min_return: Any) -> Iterator[Run]:
+def _runs(reader: Replay, ids: object, places: object, min_return: object) -> Iterator[Run]:
     if ids is not None and not (isinstance(ids, range) and ids.step == 1):
         raise CastError(f"ids: expected a range with step 1, got {ids!r:.80}")
     found = reader.episodes()

@@ -16,14 +16,14 @@ from mmreplay import opening
 from mmreplay._util import state
 from mmreplay._util.progress import progress
 from mmreplay._util.staging import STAGE_PREFIX, staged
-from mmreplay._util.values import PathLike, absolute_path, whole_number
+from mmreplay._util.values import Array, PathLike, absolute_path, whole_number
 from mmreplay.batch import differ
 from mmreplay.datasets import formats
 from mmreplay.datasets.containers.files import files_under, visible_files
 from mmreplay.datasets.core import placeholders
 from mmreplay.datasets.core.blocks import ahead
 from mmreplay.datasets.core.choosing import verdicts
-from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.job import Fields, Job
 from mmreplay.datasets.core.roles import ROLES
 from mmreplay.datasets.core.summary import Summary
 from mmreplay.datasets.formats.base import Format
@@ -42,10 +42,10 @@ def import_dataset(
     dest: PathLike,
     format: str | None = None,
     *,
-    fields: Mapping[str, Any] | None = None,
+    fields: Fields | None = None,
     max_episode_steps: int | None = None,
     fraction: float = 1.0,
-    seed: Any = 0,
+    seed: object = 0,
     append: bool = False,
     force: bool = False,
 ) -> Summary:
@@ -55,7 +55,8 @@ def import_dataset(
     that does not. `fraction` keeps a seeded share of the episodes. If `dest` is a store already,
     `append` adds to it and `force` replaces it.
     """
-    path, dest = absolute_path(source, "source"), absolute_path(dest, "dest")
+    path = absolute_path(source, "source")
+    dest = absolute_path(dest, "dest")
     keep = verdicts(fraction, seed)
     if not os.path.exists(path):
         if placeholders.is_in_annex(path):
@@ -79,7 +80,7 @@ def import_dataset(
                 "it holds no transitions" + ("" if fraction == 1 else " in that fraction")
             )
         with (
-            _destination(job, first, dest, append, force) as replay,
+            _destination(job, first, dest, append=append, force=force) as replay,
             progress(job.total, "importing", " transitions") as advance,
         ):
             _name_unused_metadata(job, replay)
@@ -89,7 +90,7 @@ def import_dataset(
     return job.summary
 
 
-def _job(path: str, format: Format, fields: Any, limit: Any) -> Job:
+def _job(path: str, format: Format, fields: object, limit: object) -> Job:
     fields = {} if fields is None else fields
     if not isinstance(fields, Mapping) or not set(fields) <= set(ROLES):
         raise ArgumentError(
@@ -144,14 +145,16 @@ def _read(format: Format, job: Job) -> Generator[Transitions, None, None]:
 
 
 def _some_episodes(blocks: Iterator[Transitions], keep: Iterator[bool]) -> Iterator[Transitions]:
-    last, keeping = None, False
+    last = None
+    keeping = False
     for block in filter(len, blocks):
         starts = block.boundaries != Boundary.UNKNOWN
         if last is not None:
             starts[:1] |= _breaks(last, block.rows(slice(0, 1)))
         starts[1:] |= _breaks(block.rows(slice(0, -1)), block.rows(slice(1, None)))
         chosen = np.array([keeping, *itertools.islice(keep, int(starts.sum()))])
-        last, keeping = block.rows(slice(-1, None)), bool(chosen[-1])
+        last = block.rows(slice(-1, None))
+        keeping = bool(chosen[-1])
         boundaries = np.where(
             starts & (block.boundaries == Boundary.UNKNOWN),
             Boundary.EPISODE_START,
@@ -160,14 +163,14 @@ def _some_episodes(blocks: Iterator[Transitions], keep: Iterator[bool]) -> Itera
         yield replace(block, boundaries=boundaries).rows(chosen[np.cumsum(starts)])
 
 
-def _breaks(before: Transitions, after: Transitions) -> Any:
+def _breaks(before: Transitions, after: Transitions) -> Array:
     ended = before.terminated | before.truncated | ~before.has_next_obs
-    return ended | differ(before.next_obs, after.obs)
+    return np.asarray(ended | differ(before.next_obs, after.obs))
 
 
 @contextmanager
 def _destination(
-    job: Job, first: Transitions, dest: str, append: bool, force: bool
+    job: Job, first: Transitions, dest: str, *, append: bool, force: bool
 ) -> Iterator[Replay]:
     if append and has_store(dest):
         with opening.open(dest, commit_every=None) as replay, _dropped_on_failure(replay):
@@ -177,11 +180,8 @@ def _destination(
     reward = np.promote_types(first.reward.dtype, np.float32)
     options: dict[str, Any] = {"schema": {"reward": reward}} | job.options
     replacing = force and has_store(dest)
-    target = (
-        os.path.join(os.path.dirname(dest), STAGE_PREFIX + os.urandom(8).hex())
-        if replacing
-        else dest
-    )
+    beside = os.path.join(os.path.dirname(dest), STAGE_PREFIX + os.urandom(8).hex())
+    target = beside if replacing else dest
     with staged(target) as stage, opening.open_staged(stage, **options) as replay:
         replay.metadata = state.copy_of_metadata(job.metadata)
         with _dropped_on_failure(replay):
@@ -204,17 +204,11 @@ def _dropped_on_failure(replay: Replay) -> Iterator[None]:
 
 def _store(replay: Replay, block: Transitions, summary: Summary, writer: Writer) -> None:
     store, count = writer.store, len(block)
-    values = (
-        block.obs,
-        block.action,
-        block.reward,
-        block.next_obs,
-        block.terminated,
-        block.truncated,
-    )
+    values = block.obs, block.action, block.reward, block.next_obs
+    flags = block.terminated, block.truncated
     streams = np.full(count, whole_number(block.streams, "stream", 0, MAX_STREAMS - 1))
     rows, columns = writer.lay_out(
-        Steps(count, *values, block.extras, streams, has_next_obs=block.has_next_obs)
+        Steps(count, *values, *flags, block.extras, streams, has_next_obs=block.has_next_obs)
     )
     rows.first[:] = block.boundaries
     start = store.log.stop

@@ -3,7 +3,7 @@
 import os
 import re
 import zipfile
-from typing import Any
+from collections.abc import Iterable
 
 
 def files_under(folder: str) -> list[str]:
@@ -16,13 +16,13 @@ def visible_files(folder: str) -> list[str]:
     return sorted(name for name in names if f"{os.sep}." not in os.sep + name)
 
 
-def numbered(names: Any, prefix: str) -> list[str]:
+def numbered(names: Iterable[str | bytes], prefix: str) -> list[str]:
     """The names that are `prefix` and a number, in the order of the numbers."""
     found = [name for name in map(text, names) if re.fullmatch(re.escape(prefix) + "[0-9]+", name)]
     return sorted(found, key=lambda name: int(name[len(prefix) :]))
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 

@@ -4,8 +4,7 @@ import importlib
 import itertools
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -15,6 +14,9 @@ from mmreplay.datasets.containers.files import text
 from mmreplay.datasets.core.inventory import Watched
 from mmreplay.datasets.core.job import Job
 from mmreplay.errors import FormatError
+
+if TYPE_CHECKING:
+    import h5py
 
 _MAX_MEMBERS = 10_000
 _FILTERS = {
@@ -29,10 +31,10 @@ _FILTERS = {
 
 
 @contextmanager
-def hdf5_file(path: str) -> Iterator[Any]:
+def hdf5_file(path: str) -> Iterator["h5py.File"]:
     import h5py
 
-    def check(name: bytes, link: Any) -> bytes | None:
+    def check(name: bytes, link: "h5py.h5l.LinkInfo") -> bytes | None:
         return name if link.type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT) else None
 
     with h5py.File(path, "r", locking=False, rdcc_nbytes=8 << 20) as file:
@@ -59,7 +61,7 @@ class Hollow:
         raise FormatError(self._problem)
 
 
-def hdf5_member(group: Any, name: str) -> Any:
+def hdf5_member(group: "h5py.Group", name: str) -> "h5py.HLObject | Hollow":
     """A group, a dataset with values, or else a Hollow."""
     import h5py
 
@@ -78,7 +80,9 @@ def hdf5_member(group: Any, name: str) -> Any:
     return Hollow(f"{group.file.filename}: {path!r} {problem}")
 
 
-def hdf5_tree(node: Any, level: int = 0, visits: Iterator[int] | None = None) -> Any:
+def _tree(
+    node: "h5py.HLObject | Hollow", level: int = 0, visits: Iterator[int] | None = None
+) -> object:
     """A dataset; or a group as a dict, or as a tuple where Minari's `_index_N` names say so."""
     if isinstance(node, Hollow):
         return node
@@ -92,13 +96,15 @@ def hdf5_tree(node: Any, level: int = 0, visits: Iterator[int] | None = None) ->
             raise FormatError(f"{node.file.filename}: {node.name!r} keeps its data in another file")
         return node
     keys = [key for key in node if isinstance(key, str)]  # a name that is not UTF-8 comes as bytes
-    parts = {key: hdf5_tree(hdf5_member(node, key), level + 1, visits) for key in keys}
+    parts = {key: _tree(hdf5_member(node, key), level + 1, visits) for key in keys}
     indexed = [f"_index_{i}" for i in range(len(parts))]
     return tuple(parts[key] for key in indexed) if parts and set(parts) == set(indexed) else parts
 
 
 class Dataset(Watched):
     """Names a filter that HDF5 lacks, where the library would only say that reading failed."""
+
+    _array: "h5py.Dataset"
 
     @property
     def name(self) -> str:
@@ -108,7 +114,7 @@ class Dataset(Watched):
     def chunks(self) -> tuple[int, ...] | None:
         return self._array.chunks  # type: ignore[no-any-return]
 
-    def __getitem__(self, rows: Any) -> Array:
+    def __getitem__(self, rows: slice) -> Array:
         try:
             return super().__getitem__(rows)
         except OSError:
@@ -141,38 +147,35 @@ class Dataset(Watched):
 class Hdf5Input:
     """Objects are known by their hashes, which are the same through every link to them."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: "h5py.File") -> None:
         self.file = file
         self._read: set[int] = set()
         self._read_attributes: set[tuple[int, str]] = set()
 
-    def tree(self, group: Any, name: str, optional: bool = False) -> Any:
+    def tree(self, group: "h5py.Group", name: str, *, optional: bool = False) -> Any:
         """A member, as a tree of datasets. Only an optional one may have parts without values."""
 
-        def watch(dataset: Any) -> Dataset | Hollow:
+        def watch(dataset: "h5py.Dataset") -> Dataset | Hollow:
             if isinstance(dataset, Hollow):
                 return dataset if optional else dataset.refuse()
-            return Dataset(dataset, partial(self._count_as_read, dataset))
+            return Dataset(dataset, lambda: self._read.add(hash(dataset)))
 
-        return map_leaves(hdf5_tree(hdf5_member(group, name)), watch)
-
-    def _count_as_read(self, dataset: Any) -> None:
-        self._read.add(hash(dataset))
+        return map_leaves(_tree(hdf5_member(group, name)), watch)
 
     def skip(self, *names: str) -> None:
         """For datasets at the top that only describe the file's own layout."""
         self._read.update(hash(hdf5_member(self.file, name)) for name in names)
 
-    def attribute(self, node: Any, name: str, default: Any = None) -> Any:
+    def attribute(self, node: "h5py.HLObject", name: str) -> object:
         if name not in node.attrs:
-            return default
+            return None
         self._read_attributes.add((hash(node["/"] if node is self.file else node), name))
         return node.attrs[name]
 
     def take_inventory(self, job: Job, bookkeeping: Collection[str]) -> None:
         import h5py
 
-        def see(path: str, node: Any) -> None:
+        def see(path: str, node: "h5py.HLObject") -> None:
             key = hash(node)
             if isinstance(node, h5py.Dataset) and key not in self._read:
                 job.inventory.see("arrays", [path])
@@ -184,7 +187,7 @@ class Hdf5Input:
             ]
             job.inventory.see("attributes", names, owner=path)
 
-        def see_link(path: bytes, link: Any) -> None:
+        def see_link(path: bytes, link: "h5py.h5l.LinkInfo") -> None:
             if link.type == h5py.h5l.TYPE_HARD:
                 see(text(path), self.file[path])
                 return

@@ -18,8 +18,12 @@ class Frames:
     """`about` is the array's .zarray. Nothing is refused until a row is read."""
 
     def __init__(self, job: Job, files: Files, name: str, about: dict[str, Any]) -> None:
-        self._job, self._files, self._name, self._about = job, files, name, about
-        self.shape, self.chunks = tuple(about["shape"]), tuple(about["chunks"])
+        self._job = job
+        self._files = files
+        self._name = name
+        self._about = about
+        self.shape = tuple(about["shape"])
+        self.chunks = tuple(about["chunks"])
         self.dtype = np.dtype(about["dtype"])
 
     def __getitem__(self, rows: slice) -> Array:
@@ -29,8 +33,9 @@ class Frames:
             frames[place] = self._frame(number)
         return frames
 
-    def _frame(self, number: int) -> Any:
-        about, shape = self._about, self.shape[1:]
+    def _frame(self, number: int) -> Array | int:
+        about = self._about
+        shape = self.shape[1:]
         is_image = len(shape) > 1 and shape[2:] in ((), (1,), (3,), (4,)) and self.dtype == np.uint8
         is_plain = about.get("order") == "C" and not about.get("filters")
         if not (is_image and is_plain and self.chunks == (1, *shape)):

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
+import numpy as np
+
 from mmreplay._util.values import Array
 
 # Our own root attribute. Other writers encode nothing, so without it a name is the key itself.
@@ -18,18 +20,18 @@ def name_of(key: str) -> str:
     return key
 
 
-def paths(tree: Any, at: str = "") -> Iterator[tuple[str, Array]]:
+def paths(tree: object, at: str = "") -> Iterator[tuple[str, Array]]:
     """Each leaf with its path. A file that uses these needs the attribute `ENCODED`."""
     if isinstance(tree, tuple):
         tree = {f"_index_{i}": part for i, part in enumerate(tree)}
-    if not isinstance(tree, dict):
-        yield at[1:], tree
-        return
-    for key, part in tree.items():
-        yield from paths(part, f"{at}/{name_of(key)}")
+    if isinstance(tree, dict):
+        for key, part in tree.items():
+            yield from paths(part, f"{at}/{name_of(key)}")
+    else:
+        yield at[1:], np.asarray(tree)
 
 
-def decoded(tree: Any) -> Any:
+def decoded(tree: object) -> Any:
     """The same tree, with keys in place of names."""
     if isinstance(tree, tuple):
         return tuple(map(decoded, tree))

@@ -26,7 +26,9 @@ class NpyStream:
     def __init__(self, file: IO[bytes], name: str, limit: int) -> None:
         readers = np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0
         self.shape, fortran, self.dtype = readers[np.lib.format.read_magic(file)[0] > 1](file)
-        self._file, self._name, self._start = file, name, file.tell()
+        self._file = file
+        self._name = name
+        self._start = file.tell()
         self._width = math.prod(self.shape[1:]) * self.dtype.itemsize
         self._kept: tuple[int, Array] | None = None
         if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize > limit:

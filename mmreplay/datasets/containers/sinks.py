@@ -5,18 +5,24 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from mmreplay._util.values import Array
+
+if TYPE_CHECKING:
+    import h5py
+    import zarr
+
+Growing: TypeAlias = "h5py.Dataset | zarr.Array"
 
 CHUNK_BYTES = 1 << 20
 _CHUNKS_AT_ONCE = 8
 
 
 @contextmanager
-def new_hdf5_file(path: str, **options: Any) -> Iterator[Any]:
+def new_hdf5_file(path: str, **options: object) -> Iterator["h5py.File"]:
     import h5py
 
     # Through a Python file, a full disk is an ordinary OSError.
@@ -27,9 +33,10 @@ def new_hdf5_file(path: str, **options: Any) -> Iterator[Any]:
 class Sink:
     """Growing arrays, written in whole chunks so that none is compressed twice."""
 
-    def __init__(self, root: Any, create: Callable[..., Any]) -> None:
-        self.attrs, self._create = root.attrs, create
-        self._arrays: dict[str, Any] = {}
+    def __init__(self, root: "h5py.Group | zarr.Group", create: Callable[..., Growing]) -> None:
+        self.attrs = root.attrs
+        self._create = create
+        self._arrays: dict[str, Growing] = {}
         self._waiting: dict[str, list[Array]] = {}
         self._chunk_rows: dict[str, int] = {}
         self._pool = ThreadPoolExecutor(1)  # compresses while the next rows are decoded
@@ -38,7 +45,7 @@ class Sink:
     @classmethod
     @contextmanager
     def hdf5(cls, path: str) -> Iterator["Sink"]:
-        def create(name: str, shape: tuple[int, ...], **options: Any) -> Any:
+        def create(name: str, shape: tuple[int, ...], **options: object) -> "h5py.Dataset":
             limits = (None, *(length or None for length in shape[1:]))
             return file.create_dataset(
                 name, shape, maxshape=limits, compression="gzip", compression_opts=1, **options
@@ -49,7 +56,7 @@ class Sink:
 
     @classmethod
     @contextmanager
-    def zarr(cls, path: str, version: Any) -> Iterator["Sink"]:
+    def zarr(cls, path: str, version: int) -> Iterator["Sink"]:
         import zarr
 
         root = zarr.open_group(zarr.storage.LocalStore(path), mode="w", zarr_format=version)
@@ -71,9 +78,11 @@ class Sink:
             self._arrays[name] = self._create(
                 name, shape=(0, *row), dtype=values.dtype, chunks=chunks
             )
-            self._waiting[name], self._chunk_rows[name] = [], rows
+            self._waiting[name] = []
+            self._chunk_rows[name] = rows
         self._waiting[name].append(values)
-        chunk, waiting = self._chunk_rows[name], sum(map(len, self._waiting[name]))
+        chunk = self._chunk_rows[name]
+        waiting = sum(map(len, self._waiting[name]))
         if waiting >= _CHUNKS_AT_ONCE * chunk:
             self._write(name, waiting - waiting % chunk)
 
@@ -95,7 +104,7 @@ class Sink:
         self._wait()
 
 
-def _extend(array: Any, values: Array) -> None:
+def _extend(array: Growing, values: Array) -> None:
     start = array.shape[0]
     array.resize((start + len(values), *array.shape[1:]))
     if values.size:
@@ -105,8 +114,9 @@ def _extend(array: Any, values: Array) -> None:
 class EpisodeWriter:
     """Fills datasets of known length, piece by piece. Rows past that length are dropped."""
 
-    def __init__(self, group: Any) -> None:
-        self._group, self._open = group, dict[str, tuple[Any, int]]()
+    def __init__(self, group: "h5py.Group") -> None:
+        self._group = group
+        self._open: dict[str, tuple[h5py.Dataset, int]] = {}
 
     def put(self, name: str, values: Array, length: int) -> None:
         if name not in self._open:

@@ -9,12 +9,16 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from mmreplay.datasets.containers.files import files_under, zip_files
 from mmreplay.datasets.core import placeholders
 from mmreplay.datasets.core.job import Job
 from mmreplay.errors import FormatError
+
+if TYPE_CHECKING:
+    import zarr
 
 Files = dict[str, Callable[[], bytes]]
 
@@ -35,7 +39,7 @@ def zarr_root_in(names: list[str]) -> str | None:
 
 
 @contextmanager
-def zarr_group(path: str) -> Iterator[Any]:
+def zarr_group(path: str) -> Iterator["zarr.Group"]:
     import zarr
 
     if os.path.isdir(path):
@@ -57,7 +61,7 @@ def zarr_group(path: str) -> Iterator[Any]:
 def zarr_files(path: str) -> Iterator[Files]:
     """A reader for each file of a Zarr folder or zip, by its name within the tree."""
     if os.path.isdir(path):
-        yield {os.path.relpath(name, path): partial(_contents, name) for name in files_under(path)}
+        yield {os.path.relpath(name, path): Path(name).read_bytes for name in files_under(path)}
         return
     with zipfile.ZipFile(path) as archive:
         root = os.path.join(zarr_root_in(archive.namelist()) or "", "")
@@ -65,38 +69,13 @@ def zarr_files(path: str) -> Iterator[Files]:
         yield {name.removeprefix(root): partial(archive.read, name) for name in names}
 
 
-def _contents(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
-
-
-def zarr_array(job: Job, group: Any, name: str) -> Any:
-    """Some codecs unpickle, so only known ones are let through."""
-    try:
-        array = group[name]
-    except KeyError:
-        raise job.fail(f"it lacks the array {name!r}") from None
-    except ValueError as error:  # such as a codec that zarr does not have
-        raise job.fail(f"the array {name!r} cannot be opened: {error}") from None
-    metadata = array.metadata.to_dict()
-    codecs = json.dumps(
-        [metadata.get(k) for k in ("codecs", "filters", "compressor")], default=repr
-    )
-    for codec in re.findall(r'"(?:id|name)": "(?:numcodecs\.)?([^"]*)"', codecs):
-        if codec not in _ZARR_CODECS:
-            raise job.fail(f"{name!r} uses the codec {codec!r}, which is not read")
-    if math.prod(array.chunks) * array.dtype.itemsize > _MAX_CHUNK_BYTES:
-        raise job.fail(f"{name!r} has chunks of shape {array.chunks}, over the limit of 2 GiB")
-    return array
-
-
 class ZarrInput:
     """Listed from the files, because zarr cannot list a group that has an unknown codec."""
 
-    def __init__(self, job: Job, group: Any, files: Files) -> None:
+    def __init__(self, job: Job, group: "zarr.Group", files: Files) -> None:
         self.group = group
         self.files = files
-        self.arrays: dict[str, dict[str, Any]] = {}  # the metadata of each, by its path
+        self.arrays: dict[str, dict[str, Any]] = {}  # This maps each path to its metadata.
         self._job = job
         self._is_folder = os.path.isdir(job.path)
         for name in sorted(files):
@@ -135,10 +114,26 @@ class ZarrInput:
         if self._is_folder:
             placeholders.require_content(os.path.join(self._job.path, name))
 
-    def array(self, name: str) -> Any:
-        return zarr_array(self._job, self.group, name)
+    def array(self, name: str) -> "zarr.Array":
+        """Some codecs unpickle, so only known ones are let through."""
+        fail = self._job.fail
+        try:
+            array = self.group[name]
+        except KeyError:
+            raise fail(f"it lacks the array {name!r}") from None
+        except ValueError as error:  # such as a codec that zarr does not have
+            raise fail(f"the array {name!r} cannot be opened: {error}") from None
+        metadata = array.metadata.to_dict()
+        stages = [metadata.get(key) for key in ("codecs", "filters", "compressor")]
+        codecs = json.dumps(stages, default=repr)
+        for codec in re.findall(r'"(?:id|name)": "(?:numcodecs\.)?([^"]*)"', codecs):
+            if codec not in _ZARR_CODECS:
+                raise fail(f"{name!r} uses the codec {codec!r}, which is not read")
+        if math.prod(array.chunks) * array.dtype.itemsize > _MAX_CHUNK_BYTES:
+            raise fail(f"{name!r} has chunks of shape {array.chunks}, over the limit of 2 GiB")
+        return array
 
-    def use(self, name: str, array: Any) -> None:
+    def use(self, name: str, array: "zarr.Array") -> None:
         """Zarr fills in a chunk that is missing, or whose link dangles, without a word."""
         self._job.inventory.use("arrays", [name])
         for chunk in self._chunks[name]:

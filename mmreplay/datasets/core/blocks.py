@@ -2,12 +2,13 @@
 
 from collections.abc import Generator
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from mmreplay._util.prefetching import Prefetch
 from mmreplay._util.tree import leaves
+from mmreplay.datasets.core.lazy import LazyTree
 
 Item = TypeVar("Item")
 
@@ -15,7 +16,7 @@ BLOCK_BYTES = 8 << 20
 MAX_BLOCK_ROWS = 1 << 15
 
 
-def row_bytes(tree: Any) -> int:
+def row_bytes(tree: LazyTree) -> int:
     return sum(int(np.prod(a.shape[1:], dtype=object)) * a.dtype.itemsize for a in leaves(tree))
 
 

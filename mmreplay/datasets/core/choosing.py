@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
 
 from mmreplay._util import state
 from mmreplay._util.values import real_number
 from mmreplay.errors import ArgumentError
 
 
-def verdicts(fraction: Any, seed: Any) -> Iterator[bool]:
+def verdicts(fraction: object, seed: object) -> Iterator[bool]:
     """Whether to keep each episode: one at random from every 1 / fraction in a row."""
-    share, rng = real_number(fraction, "fraction", 0.0, 1.0), state.new_generator(seed)
+    share = real_number(fraction, "fraction", 0.0, 1.0)
+    rng = state.new_generator(seed)
     if not share:
         raise ArgumentError("fraction: expected more than 0")
 

@@ -24,11 +24,13 @@ class Run(NamedTuple):
 
 
 def walk(store: Store, run: Run, rows: int) -> Iterator[Ids]:
-    at, left = np.array([run.first]), run.length
+    at = np.array([run.first])
+    left = run.length
     while left:
         count = min(left, rows)
         ids = store.log.windows(at, count + 1, True)[0][0]
-        at, left = ids[count:], left - count
+        at = ids[count:]
+        left -= count
         yield ids[:count]
 
 
@@ -70,7 +72,8 @@ class Export:
         """Ids, a bounded number at a time, and which of them end their runs."""
         parts: list[Ids] = []
         ends: list[Array] = []
-        waiting, rows = 0, rows or self._rows
+        waiting = 0
+        rows = rows or self._rows
         for run in self.runs if runs is None else runs:
             for ids in walk(self.store, run, rows):
                 parts.append(ids)
@@ -79,7 +82,9 @@ class Export:
                 if waiting >= rows:
                     yield np.concatenate(parts), np.concatenate(ends)
                     self._advance(waiting)
-                    parts, ends, waiting = [], [], 0
+                    parts = []
+                    ends = []
+                    waiting = 0
         if parts:
             yield np.concatenate(parts), np.concatenate(ends)
             self._advance(waiting)

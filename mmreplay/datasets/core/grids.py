@@ -5,15 +5,16 @@ is read as episodes by steps only where its values show it, and the doubt is nam
 """
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from mmreplay._util.tree import leaves, map_leaves
 from mmreplay._util.values import Array
 from mmreplay.datasets.core.blocks import block_rows, row_bytes
-from mmreplay.datasets.core.columns import Columns
 from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.lazy import Sliceable
+from mmreplay.datasets.core.roles import Columns
 from mmreplay.datasets.core.trajectories import (
     Trajectories,
     first_only,
@@ -25,15 +26,17 @@ from mmreplay.datasets.core.trajectories import (
 from mmreplay.errors import ArgumentError
 from mmreplay.transitions import Transitions
 
+_Index = slice | tuple[slice, slice]
 
-def _axes(tree: Any) -> tuple[int, ...]:
+
+def _axes(tree: object) -> tuple[int, ...]:
     """The first two lengths of a tree's arrays, if all have the same two."""
     found = {array.shape[:2] if is_numeric(array) else () for array in leaves(tree)}
     axes = found.pop() if len(found) == 1 else ()
     return axes if len(axes) == 2 else ()
 
 
-def _has_third_axis(tree: Any) -> bool:
+def _has_third_axis(tree: object) -> bool:
     return any(len(array.shape) > 2 for array in leaves(tree))
 
 
@@ -93,7 +96,7 @@ def _runs_along_rows(columns: Columns) -> bool:
     if map_leaves(obs, np.shape) != map_leaves(next_obs, np.shape):
         return False
 
-    def share_that_goes_on(earlier: Any, later: Any) -> float:
+    def share_that_goes_on(earlier: _Index, later: _Index) -> float:
         before = map_leaves(next_obs, lambda array: array[earlier].reshape(-1, *array.shape[2:]))
         after = map_leaves(obs, lambda array: array[later].reshape(-1, *array.shape[2:]))
         differs = unlike(after, before)
@@ -129,13 +132,13 @@ def blocks(job: Job, columns: Columns) -> Iterator[Transitions]:
     extras = columns.extras((episodes, steps))
     trees = columns.obs, columns.action, columns.reward, columns.next_obs, extras
     for number in range(episodes):
-        obs, action, reward, next_obs, extras = _row(trees, number)
+        obs, action, reward, next_obs, extras = map_leaves(trees, partial(_row, number))
         yield from Trajectories(
             obs,
             action,
             reward,
             terminated[number],
-            truncated[number] | last_only(steps, not terminated[number, -1]),
+            truncated[number] | last_only(steps) & ~terminated[number, -1],
             next_obs,
             extras=extras,
             starts_episode=bool(starts[number]),
@@ -144,11 +147,11 @@ def blocks(job: Job, columns: Columns) -> Iterator[Transitions]:
         ).blocks(job)
 
 
-def _row(tree: Any, number: int) -> Any:
-    return map_leaves(tree, lambda array: None if array is None else array[number : number + 1][0])
+def _row(number: int, array: Sliceable | None) -> Array | None:
+    return None if array is None else array[number : number + 1][0]
 
 
-def _marks(job: Job, array: Any, role: str, episodes: int, steps: int) -> Array:
+def _marks(job: Job, array: Sliceable, role: str, episodes: int, steps: int) -> Array:
     """A flag for each step, from one for each step or one for each episode."""
     shapes = (episodes,), (episodes, 1), (episodes, steps), (episodes, steps, 1)
     if array.shape not in shapes:

@@ -4,9 +4,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from mmreplay._util.values import Array
+from mmreplay.datasets.core.lazy import Sliceable
 
 Kind = Literal["arrays", "attributes", "files", "links that lead nowhere"]
 
@@ -16,7 +17,7 @@ _MAX_NAMES = 100
 
 class _Item(NamedTuple):
     name: str
-    owner: str  # of an attribute; empty for the whole source
+    owner: str  # An attribute belongs to this node, or if it is empty to the whole source.
 
     def __str__(self) -> str:
         return f"{self.name!r:.200}" + (f" of {self.owner!r:.200}" if self.owner else "")
@@ -31,8 +32,8 @@ class _Item(NamedTuple):
 class Watched:
     """An array that calls `on_read` before its values are first read."""
 
-    def __init__(self, array: Any, on_read: Callable[[], None]) -> None:
-        self.shape: tuple[int, ...] = array.shape
+    def __init__(self, array: Sliceable, on_read: Callable[[], None]) -> None:
+        self.shape = array.shape
         self.dtype = array.dtype
         self._array = array
         self._on_read = on_read
@@ -41,10 +42,9 @@ class Watched:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: Any) -> Array:
+    def __getitem__(self, rows: slice) -> Array:
         self.count_as_read()
-        values: Array = self._array[rows]
-        return values
+        return self._array[rows]
 
     def count_as_read(self) -> None:
         if not self._is_read:
@@ -65,7 +65,7 @@ class Inventory:
     def use(self, kind: Kind, names: Iterable[str], owner: str = "") -> None:
         self._used.setdefault(kind, set()).update(_Item(name, owner) for name in names)
 
-    def watch(self, name: str, array: Any) -> Watched:
+    def watch(self, name: str, array: Sliceable) -> Watched:
         """Sees an array, which counts as used once any of its values is read."""
         self.see("arrays", [name])
         return Watched(array, partial(self.use, "arrays", [name]))

@@ -1,16 +1,18 @@
 """What a format is given to read a dataset."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from mmreplay._util.tree import leaves
+from mmreplay._util.values import Json
 from mmreplay.datasets.core import placeholders
 from mmreplay.datasets.core.blocks import row_bytes
 from mmreplay.datasets.core.inventory import Inventory
 from mmreplay.datasets.core.summary import Summary
 from mmreplay.errors import FormatError
+
+Fields = Mapping[str, str | Sequence[str] | None]
 
 
 @dataclass
@@ -19,12 +21,12 @@ class Job:
 
     path: str
     summary: Summary
-    fields: Mapping[str, Any]
+    fields: Fields
     max_episode_steps: int | None
     source_bytes: int
-    total: int | None = None  # transitions, where that is known in advance
-    metadata: dict[str, Any] = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)  # for opening a new store
+    total: int | None = None  # This counts the transitions, if they are known in advance.
+    metadata: dict[str, Json] = field(default_factory=dict)
+    options: dict[str, object] = field(default_factory=dict)  # A new store opens with these.
     inventory: Inventory = field(default_factory=Inventory)
 
     def note(self, text: str) -> None:
@@ -39,7 +41,7 @@ class Job:
     def fail(self, problem: str) -> FormatError:
         return FormatError(f"{self.path}: {problem}")
 
-    def require_plausible(self, tree: Any) -> None:
+    def require_plausible(self, tree: object) -> None:
         """Refuses shapes that no compression could fit into the source."""
         for array in leaves(tree):
             count = array.shape[0] if array.shape else 1

@@ -1,26 +1,40 @@
 """Stand-ins for arrays, whose rows are read only when they are asked for."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from mmreplay._util.values import Array
 
 
+class Sliceable(Protocol):
+    """An array, or anything that gives rows as one, such as an HDF5 dataset."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[np.generic]: ...
+    def __getitem__(self, rows: slice, /) -> Array: ...
+
+
+LazyTree: TypeAlias = "Sliceable | Mapping[str, LazyTree] | tuple[LazyTree, ...]"
+
+
+@dataclass(eq=False)
 class Lazy:
     """An array-like whose rows come from a function of (low, high)."""
 
-    def __init__(
-        self, shape: tuple[int, ...], dtype: Any, read: Callable[[int, int], Array]
-    ) -> None:
-        self.shape, self.dtype, self._read = shape, np.dtype(dtype), read
+    shape: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+    read: Callable[[int, int], Array]
 
     def __getitem__(self, rows: slice) -> Array:
-        return self._read(rows.start, rows.stop)
+        return self.read(rows.start, rows.stop)
 
 
-def rolled(array: Any, start: int, count: int) -> Lazy:
+def rolled(array: Array, start: int, count: int) -> Lazy:
     """`count` rows of a ring, from `start` on."""
 
     def read(low: int, high: int) -> Array:
@@ -29,7 +43,7 @@ def rolled(array: Any, start: int, count: int) -> Lazy:
     return Lazy((count, *array.shape[1:]), array.dtype, read)
 
 
-def first_rows(array: Any, count: int, dtype: Any = None) -> Lazy:
+def first_rows(array: Sliceable, count: int, dtype: np.dtype[np.generic] | None = None) -> Lazy:
     dtype = array.dtype if dtype is None else dtype
     return Lazy((count, *array.shape[1:]), dtype, lambda low, high: array[low:high].astype(dtype))
 
@@ -37,23 +51,27 @@ def first_rows(array: Any, count: int, dtype: Any = None) -> Lazy:
 class ChunkedRows:
     """Reads forwards in whole chunks, so that none is decompressed twice."""
 
-    def __init__(self, array: Any) -> None:
-        self._array, self._at, self._held = array, 0, array[0:0]
+    def __init__(self, array: Sliceable) -> None:
+        self._array = array
+        self._at = 0
+        self._held = array[0:0]
         self.shape, self.dtype = array.shape, array.dtype
 
     def rows(self, low: int, high: int) -> Array:
         end = self._at + len(self._held)
         if low < self._at or low > end:
-            self._at, self._held, end = low, self._held[:0], low
+            self._at = low
+            self._held = self._held[:0]
+            end = low
         if high > end:
-            chunk = (self._array.chunks or (1,))[0]
+            chunk = (getattr(self._array, "chunks", None) or (1,))[0]
             stop = min(-(-max(high, end + 4 * chunk) // chunk) * chunk, self.shape[0])
-            kept, self._at = self._held[low - self._at :], low
+            kept = self._held[low - self._at :]
+            self._at = low
             self._held = np.empty((stop - low, *self.shape[1:]), self.dtype)
             self._held[: len(kept)] = kept
             self._read_into(self._held[len(kept) :], slice(end, stop))
-        held: Array = self._held[low - self._at : high - self._at]
-        return held
+        return self._held[low - self._at : high - self._at]
 
     def _read_into(self, out: Array, rows: slice) -> None:
         if out.size and hasattr(self._array, "read_direct"):

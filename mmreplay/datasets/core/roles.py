@@ -1,10 +1,13 @@
 """Telling which of a source's arrays is what: by `fields`, or else by the usual names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mmreplay._util.tree import leaves
 from mmreplay._util.values import Array
 from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.lazy import LazyTree
+from mmreplay.datasets.core.trajectories import NO_REWARD, is_numeric, ordered_like
 from mmreplay.errors import ArgumentError
 
 _USUAL_NAMES = {
@@ -21,14 +24,16 @@ _USUAL_NAMES = {
 }
 _SECOND_CHOICES = ("state", "done")
 ROLES = (*_USUAL_NAMES, "extras")
+MARKS = ("terminated", "truncated", "ends", "starts")
 
 
 class Roles:
     """Each key is given out once. Groups are dicts, and `fields` can name their parts as "a/b"."""
 
-    def __init__(self, job: Job, arrays: dict[str, Any]) -> None:
-        self._job, self.left = job, dict(arrays)
-        self.keys: dict[str, list[str]] = {}  # of each role that has been taken
+    def __init__(self, job: Job, arrays: Mapping[str, LazyTree]) -> None:
+        self._job = job
+        self.left = dict(arrays)
+        self.keys: dict[str, list[str]] = {}  # A role has its keys here once it is taken.
         self._all = dict(_paths(arrays, ""))
         for role in job.fields:
             for key in self._given_keys(role):
@@ -43,11 +48,13 @@ class Roles:
             )
         return keys
 
-    def given(self, role: str) -> Any:
+    def given(self, role: str) -> "LazyTree | None":
         """A key gives its array, and a list of keys a dict of them."""
         return self._gather(role, self._given_keys(role))
 
-    def _gather(self, role: str, keys: list[str], names: list[str] | None = None) -> Any:
+    def _gather(
+        self, role: str, keys: list[str], names: list[str] | None = None
+    ) -> "LazyTree | None":
         if not keys:
             return None
         if isinstance(self._job.fields.get(role, ""), str) and role != "extras":
@@ -67,21 +74,31 @@ class Roles:
             )
         return keys
 
-    def take(self, role: str, required: bool = False) -> Any:
-        job = self._job
-        if role in job.fields:
-            keys, found = self._given_keys(role), self.given(role)
-        else:
-            keys = self._only(role, self._usual(role))
-            found = self.left.pop(keys[0]) if keys else None
-        self.keys[role] = keys
-        if found is None and required:
+    def take(self, role: str) -> "LazyTree | None":
+        if role in self._job.fields:
+            self.keys[role] = self._given_keys(role)
+            return self.given(role)
+        keys = self.keys[role] = self._only(role, self._usual(role))
+        return self.left.pop(keys[0]) if keys else None
+
+    def require(self, role: str) -> LazyTree:
+        if (found := self.take(role)) is None:
             raise ArgumentError(
-                f"{job.path}: no {role} among {list(self._all)}; name its key with `fields`"
+                f"{self._job.path}: no {role} among {list(self._all)}; name its key with `fields`"
             )
         return found
 
-    def take_next_obs(self) -> Any:
+    def obs_or(self, keys: list[str]) -> LazyTree:
+        """What `fields` names as obs, or else all of `keys`."""
+        if "obs" not in self._job.fields:
+            self._job.note(f"All of {keys} are taken as observations; `fields` can choose.")
+        return self.given("obs") or {key: self.left[key] for key in keys}
+
+    def extras(self) -> dict[str, LazyTree]:
+        given = self.given("extras")
+        return given if isinstance(given, dict) else {}
+
+    def take_next_obs(self) -> "LazyTree | None":
         """The successors of what was taken as obs, and never those of another array."""
         if "next_obs" in self._job.fields:
             return self.given("next_obs")
@@ -123,20 +140,55 @@ def _is_second_choice(key: str) -> bool:
     return any(word in key.lower() for word in _SECOND_CHOICES)
 
 
-def _paths(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _paths(tree: Mapping[str, LazyTree], prefix: str) -> Iterator[tuple[str, LazyTree]]:
     for key, part in tree.items():
         yield prefix + key, part
         if isinstance(part, dict):
             yield from _paths(part, f"{prefix}{key}/")
 
 
-def nested(arrays: dict[str, Any]) -> dict[str, Any]:
+def nested(arrays: Mapping[str, LazyTree]) -> dict[str, LazyTree]:
     """Keys such as "obs/camera" as dicts."""
-    tree: dict[str, Any] = {}
+    groups: dict[str, dict[str, LazyTree]] = {}
     for key, array in arrays.items():
         head, _, rest = key.partition("/")
-        if rest and head not in arrays:
-            tree.setdefault(head, {})[rest] = array
-        else:
-            tree[key] = array
-    return {key: part if key in arrays else nested(part) for key, part in tree.items()}
+        is_part = rest and head not in arrays
+        groups.setdefault(head if is_part else key, {})[rest] = array
+    return {key: arrays[key] if key in arrays else nested(part) for key, part in groups.items()}
+
+
+class Columns:
+    """A file's arrays by role. `marks` has an array for those of `MARKS` that the file has."""
+
+    def __init__(self, job: Job, arrays: Mapping[str, LazyTree]) -> None:
+        self._job = job
+        self.roles = Roles(job, arrays)
+        self.obs = self.roles.require("obs")
+        self.action = self.roles.require("action")
+        take_reward = self.roles.take if "reward" in job.fields else self.roles.require
+        self.reward = take_reward("reward")
+        if self.reward is None:
+            job.note(NO_REWARD)
+        self.next_obs = ordered_like(self.obs, self.roles.take_next_obs())
+        found = {role: self.roles.take(role) for role in MARKS}
+        self.marks: dict[str, Any] = {
+            role: array for role, array in found.items() if array is not None
+        }
+        job.require_plausible(self.action)
+
+    def extras(self, rows: tuple[int, ...]) -> Mapping[str, LazyTree]:
+        """Those that `fields` names, or else the spare arrays whose shapes begin with `rows`."""
+        roles = self.roles
+        if "extras" in self._job.fields:
+            return roles.extras()
+        spare = dict(roles.left)
+        if isinstance(infos := spare.get("infos"), dict) and not infos.keys() & spare.keys():
+            del spare["infos"]
+            spare |= infos
+        used = {id(array) for role in self._job.fields for array in leaves(roles.given(role))}
+        used |= {id(array) for array in leaves(self.next_obs)}
+
+        def fits(array: object) -> bool:
+            return id(array) not in used and is_numeric(array) and array.shape[: len(rows)] == rows
+
+        return {key: tree for key, tree in spare.items() if set(map(fits, leaves(tree))) == {True}}

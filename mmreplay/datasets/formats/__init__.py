@@ -31,7 +31,7 @@ FORMATS = [
     _load("flat", "ARRAYS"),  # This takes any other HDF5 or .npz file.
     _load("sb3"),  # This takes any other pickle.
 ]
-# Messages list these first and in this order. Any other format follows them.
+# Messages list these first and in this order. New formats follow them.
 _FIRST_WRITERS = ("hdf5", "zarr", "d4rl", "minari", "d3rlpy")
 _FIRST_READERS = (
     *("hdf5", "zarr", "minari", "d4rl", "d3rlpy", "dopamine", "sb3", "robomimic"),

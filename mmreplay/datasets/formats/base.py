@@ -47,7 +47,7 @@ class Probe(ExitStack):
 
     @cached_property
     def npz_keys(self) -> set[str]:
-        """The names in an .npz file. Any other file has none."""
+        """The names in an .npz file. Other files have none."""
         names = self.zip_names or []
         is_npz = any(name.endswith(".npy") for name in names)
         return {name.removesuffix(".npy") for name in names} if is_npz else set()

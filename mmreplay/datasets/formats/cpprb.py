@@ -8,10 +8,9 @@ import numpy as np
 
 from mmreplay._util.tree import map_leaves
 from mmreplay.datasets.containers.npz import npz_arrays
-from mmreplay.datasets.core.columns import Columns
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.lazy import rolled
-from mmreplay.datasets.core.roles import ROLES
+from mmreplay.datasets.core.roles import ROLES, Columns
 from mmreplay.datasets.core.trajectories import is_numeric, unlike
 from mmreplay.datasets.formats import flat
 from mmreplay.datasets.formats.base import Format
@@ -61,7 +60,8 @@ def read(job: Job) -> Iterator[Transitions]:
     oldest = map_leaves(rows.obs, lambda array: array[:1])
     breaks[-1:] = unlike(oldest, map_leaves(rows.next_obs, lambda array: array[-1:]))
     breaks &= ~ended
-    is_unwrapped, inner = breaks[-1], np.flatnonzero(breaks[:-1])
+    is_unwrapped = breaks[-1]
+    inner = np.flatnonzero(breaks[:-1])
     is_wrapped = not is_unwrapped and not ended[-1]  # the last slot runs on into the first
     if is_wrapped and job.max_episode_steps:
         job.note("Time limits are counted from the first slot, which is in mid-episode.")

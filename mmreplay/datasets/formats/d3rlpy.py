@@ -1,24 +1,27 @@
 """The episode files of d3rlpy 2. Those of version 1 are flat, and read as such."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mmreplay._util.tree import leaves, map_leaves
-from mmreplay._util.values import Array
+from mmreplay._util.values import Array, Nested
 from mmreplay.datasets.containers.hdf5 import Hdf5Input, hdf5_file, hdf5_input
 from mmreplay.datasets.containers.sinks import EpisodeWriter, new_hdf5_file
 from mmreplay.datasets.core.export import Export, Run
 from mmreplay.datasets.core.job import Job
-from mmreplay.datasets.core.lazy import first_rows
+from mmreplay.datasets.core.lazy import LazyTree, first_rows
 from mmreplay.datasets.core.roles import ROLES
-from mmreplay.datasets.core.trajectories import Trajectories, last_only
+from mmreplay.datasets.core.trajectories import Trajectories, end_flags
 from mmreplay.datasets.formats import flat
 from mmreplay.datasets.formats.base import Format, Probe
 from mmreplay.errors import ArgumentError
 from mmreplay.schema import Leaf
 from mmreplay.transitions import Transitions
+
+if TYPE_CHECKING:
+    import h5py
 
 _FINAL_ROW = "last_row_is_final_observation"  # our own attribute, which d3rlpy ignores
 
@@ -27,7 +30,7 @@ def _detect(probe: Probe) -> bool:
     return probe.is_hdf5 and (_is_version_2(probe.hdf5) or "episode_terminals" in set(probe.hdf5))
 
 
-def _is_version_2(file: Any) -> bool:
+def _is_version_2(file: "h5py.File") -> bool:
     return "num_episodes" in file and ("columns" in file or "rewards_0" in file)
 
 
@@ -48,18 +51,18 @@ def read(job: Job) -> Iterator[Transitions]:
 
 def _episode(source: Hdf5Input, number: int) -> Trajectories:
     file = source.file
-    name, parts = f"observations_{number}", list[Any]()
+    name = f"observations_{number}"
+    parts = list[LazyTree]()
     while f"{name}_{len(parts)}" in file:
         parts.append(source.tree(file, f"{name}_{len(parts)}"))
     obs = tuple(parts) or source.tree(file, name)
     action, reward, ending = (
         source.tree(file, f"{k}_{number}") for k in ("actions", "rewards", "terminated")
     )
-    terminated = bool(ending[()])
     count = len(reward) - bool(file[f"terminated_{number}"].attrs.get(_FINAL_ROW))
     if count < len(reward):
         action, reward = first_rows(action, count), first_rows(reward, count)
-    ends = last_only(count, terminated), last_only(count, not terminated)
+    ends = end_flags(count, terminated=bool(ending[()]))
     return Trajectories(obs, action, reward, *ends, name=f"episode {number}")
 
 
@@ -72,21 +75,24 @@ def write(export: Export, path: str) -> None:
         export.note(f"Observations become tuples: {names}.")
     with new_hdf5_file(path) as file:
         file["columns"] = ["observations", "actions", "rewards", "terminated"]
-        file["num_episodes"], file["version"] = len(export.runs), "2.1"
-        for number, (run, has_final) in enumerate(zip(export.runs, export.has_final, strict=True)):
-            _write_episode(export, run, has_final, file, number)
+        file["num_episodes"] = len(export.runs)
+        file["version"] = "2.1"
+        for number, run in enumerate(export.runs):
+            _write_episode(export, run, file, number)
 
 
-def _write_episode(export: Export, run: Run, has_final: bool, file: Any, number: int) -> None:
+def _write_episode(export: Export, run: Run, file: "h5py.File", number: int) -> None:
+    has_final = export.has_final[number]
     terminated = bool(export.replay.column("terminated", [run.last])[0])
     # d3rlpy trains on all but the last row of an episode that does not terminate.
     is_padded = bool(has_final and not terminated)
     if not (has_final or terminated):
         export.note("d3rlpy does not train on a last step whose successor is unknown.")
-    is_nested, length = not isinstance(export.schema["obs"], Leaf), run.length + is_padded
+    is_nested = not isinstance(export.schema["obs"], Leaf)
+    length = run.length + is_padded
     writer = EpisodeWriter(file)
 
-    def put(obs: Any, action: Array, reward: Array) -> None:
+    def put(obs: Nested, action: Array, reward: Array) -> None:
         named = {
             f"observations_{number}" + f"_{i}" * is_nested: a for i, a in enumerate(leaves(obs))
         }

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from mmreplay.datasets.core.inventory import Watched
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.lazy import ChunkedRows, Lazy
 from mmreplay.datasets.core.roles import Roles, nested
-from mmreplay.datasets.core.trajectories import Trajectories, ends_at, flags, is_numeric
+from mmreplay.datasets.core.trajectories import NO_REWARD, Trajectories, ends_at, flags, is_numeric
 from mmreplay.datasets.formats.base import Format
 from mmreplay.transitions import Transitions
 
@@ -25,16 +24,15 @@ def read(job: Job) -> Iterator[Transitions]:
         offsets = _offsets(job, source)
         count = job.total = int(offsets.max(initial=0))
         roles = Roles(job, nested(_columns(job, source, count)))
-        action, reward = roles.take("action", required=True), roles.take("reward")
+        action = roles.require("action")
+        reward = roles.take("reward")
         terminated, truncated = _ends(job, roles, ends_at(offsets, count))
-        obs = roles.given("obs") or roles.left
+        obs = roles.obs_or(list(roles.left))
         if not obs:
             raise job.fail("it has no array beside the action")
-        if "obs" not in job.fields:
-            job.note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
         if reward is None:
-            job.note("No key is the reward, so all are 0.")
-        extras = roles.given("extras") or {}
+            job.note(NO_REWARD)
+        extras = roles.extras()
         yield from Trajectories(obs, action, reward, terminated, truncated, extras=extras).blocks(
             job
         )
@@ -76,7 +74,7 @@ def _columns(job: Job, source: ZarrInput, count: int) -> dict[str, Watched]:
         if not name.startswith("data/") or about.get("dtype") == "|O":
             continue
         key = name.removeprefix("data/")
-        array: Any = (
+        array = (
             jpeg2000.Frames(job, source.files, name, about)
             if jpeg2000.is_used_by(about)
             else source.array(name)

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from mmreplay._util.values import Array
+from mmreplay._util.values import Array, Nested
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.trajectories import LOST_FINALS
 from mmreplay.datasets.formats import dopamine_checkpoints
@@ -29,15 +28,13 @@ class _Unpadder:
         places = np.arange(len(rows["/end"]))
         ended = np.where(rows["/end"], places + 1, -self.since_end)
         starts = np.maximum.accumulate(np.append(-self.since_end, ended))
-        ages, self.since_end = places - starts[:-1], len(places) - int(starts[-1])
+        ages = places - starts[:-1]
+        self.since_end = len(places) - int(starts[-1])
         rows = rows | {
             "/first": np.where(ages == self.padding, Boundary.EPISODE_START, Boundary.UNKNOWN)
         }
-        return (
-            rows
-            if (ages >= self.padding).all()
-            else {k: v[ages >= self.padding] for k, v in rows.items()}
-        )
+        is_real = ages >= self.padding
+        return rows if is_real.all() else {name: array[is_real] for name, array in rows.items()}
 
 
 def _zero_rows(rows: dict[str, Array], limit: int) -> int:
@@ -66,7 +63,8 @@ def read(job: Job) -> Iterator[Transitions]:
 
 
 def _real_rows(job: Job, joined: list[Checkpoint]) -> Iterator[dict[str, Array]]:
-    head, unpadder = joined[0], None
+    head = joined[0]
+    unpadder = None
     pieces = (rows for checkpoint in joined for rows in checkpoint.rows())
     for rows in pieces:
         while (
@@ -96,11 +94,12 @@ def _transitions(pieces: Iterator[dict[str, Array]]) -> Iterator[Transitions]:
     """Each piece waits for the next, which has its last row's successor."""
     rows = next(pieces, None)
     while rows is not None:
-        following, frames = next(pieces, None), rows["observation"]
+        following = next(pieces, None)
+        frames = rows["observation"]
         after = np.concatenate([frames[1:], (following or rows)["observation"][:1]])
         known = ~rows["/end"]
         known[-1] &= following is not None
-        extras: dict[str, Any] = {k: v for k, v in rows.items() if k not in CORE and k[0] != "/"}
+        extras: dict[str, Nested] = {k: v for k, v in rows.items() if k not in CORE and k[0] != "/"}
         ends = rows["terminal"], rows["/end"] & ~rows["terminal"], known
         yield Transitions(
             frames, rows["action"], rows["reward"], after, *ends, rows["/first"], extras

@@ -5,7 +5,8 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 
@@ -34,13 +35,12 @@ def folder_of(path: str) -> str | None:
     return os.path.dirname(path) if _STORE.fullmatch(os.path.basename(path)) else None
 
 
-def _gzip() -> Any:
+def _gzip() -> ModuleType:
     """ISA-L, where it is installed, inflates several times faster."""
     try:
-        from isal import igzip
+        return import_module("isal.igzip")
     except ImportError:
         return gzip
-    return igzip
 
 
 def _file(folder: str, part: str, suffix: int) -> str:
@@ -59,7 +59,8 @@ class Checkpoint:
         with self._array("$store$_terminal") as terminal:
             self.capacity = terminal.shape[0]
         with self._array("add_count") as count, self._array("invalid_range") as invalid:
-            self.added, around = int(count.whole()), invalid.whole().tolist()
+            self.added = int(count.whole())
+            around = invalid.whole().tolist()
         self.cursor = self.added % max(self.capacity, 1)
         self.count = min(self.added, self.capacity)
         self.oldest = self.cursor if self.added >= self.capacity else 0
@@ -119,7 +120,8 @@ class Checkpoint:
 
     def rows(self) -> Iterator[dict[str, Array]]:
         """Every row, padding included, oldest first. "/end" marks the last of each episode."""
-        job, order = self._job, (self.oldest + np.arange(self.count)) % max(self.capacity, 1)
+        job = self._job
+        order = (self.oldest + np.arange(self.count)) % max(self.capacity, 1)
         for part in _REQUIRED | {f"$store$_{name}" for name in self.names}:
             job.use_file(self._path(part))
         with ExitStack() as stack:
@@ -139,7 +141,8 @@ class Checkpoint:
             small["/end"] = terminal | np.isin(np.arange(self.capacity), timeouts or [])
             at = 0
             for piece in self._frames(frames):
-                rows, at = order[at : at + len(piece)], at + len(piece)
+                rows = order[at : at + len(piece)]
+                at = at + len(piece)
                 yield {"observation": piece} | {name: array[rows] for name, array in small.items()}
 
     def _frames(self, frames: NpyStream) -> Iterator[Array]:

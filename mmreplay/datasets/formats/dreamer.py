@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.tree import leaves, map_leaves, merge_trees
 from mmreplay.datasets.containers.npz import npz_arrays, watched_npz_arrays
 from mmreplay.datasets.core import unsupported
 from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.lazy import LazyTree
 from mmreplay.datasets.core.roles import Roles
 from mmreplay.datasets.core.trajectories import is_numeric
 from mmreplay.datasets.formats.base import Format, Probe
@@ -87,17 +88,17 @@ def read(job: Job) -> Iterator[Transitions]:
     one_hot = _has_one_hot_actions(job, chunks)
     job.note("Each chain of chunks is one stream. Some adapters mark time limits as terminal.")
     for number, chain in enumerate(_chains(job, chunks)):
-        carried, is_new = None, True
+        carried = None
+        is_new = True
         for chunk in chain:
             rows = _rows(job, chunk)
-            rows["action"] = _actions(job, rows, one_hot)
+            rows["action"] = _actions(job, rows, one_hot=one_hot)
             if carried is not None:
-                joined = map(np.concatenate, zip(leaves(carried), leaves(rows), strict=True))
-                rows = map_leaves(rows, lambda _, joined=joined: next(joined))  # type: ignore[misc]
+                rows = merge_trees([rows, carried], lambda pair: np.concatenate(pair[::-1]))
             carried = map_leaves(rows, lambda array: array[-1:])
             if ((rows["is_last"][:-1] == 0) & (rows["is_first"][1:] != 0)).any():
                 job.note("The last action of an abandoned episode has no outcome, and is lost.")
-            block = _transitions(rows, is_new)
+            block = _transitions(rows, is_new=is_new)
             block.streams = number % MAX_STREAMS
             is_new = is_new and len(rows["reward"]) < 2
             yield block
@@ -116,13 +117,9 @@ def _rows(job: Job, chunk: _Chunk) -> dict[str, Any]:
             k: a for k, a in sorted(arrays.items()) if is_numeric(a) and k not in _BOOKKEEPING
         }
         roles = Roles(job, usable)
-        action = roles.take("action", required=True)
-        obs = roles.given("obs") or {
-            k: a for k, a in roles.left.items() if not _LATENTS_AND_LOGS.fullmatch(k)
-        }
-        if "obs" not in job.fields:
-            job.note(f"All of {list(obs)} are taken as observations; `fields` can choose.")
-        lazy = {"obs": obs, "action": action, "extras": roles.given("extras") or {}}
+        action = roles.require("action")
+        obs = roles.obs_or([key for key in roles.left if not _LATENTS_AND_LOGS.fullmatch(key)])
+        lazy: dict[str, LazyTree] = {"obs": obs, "action": action, "extras": roles.extras()}
         lazy |= {key: arrays[key] for key in ("reward", *_FLAGS)}
         if any(array.shape[:1] < (chunk.length,) for array in leaves(lazy)):
             raise job.fail(f"{os.path.basename(chunk.path)} has fewer rows than its name says")
@@ -149,7 +146,7 @@ def _is_one_hot(rows: dict[str, Any]) -> bool:
     return bool(((taken == 0) | (taken == 1)).all() and (taken.sum(axis=1) == 1).all())
 
 
-def _actions(job: Job, rows: dict[str, Any], one_hot: bool) -> Any:
+def _actions(job: Job, rows: dict[str, Any], *, one_hot: bool) -> object:
     if one_hot:
         if not _is_one_hot(rows):
             raise job.fail("some chunks have one-hot actions, and others do not")
@@ -162,17 +159,17 @@ def _actions(job: Job, rows: dict[str, Any], one_hot: bool) -> Any:
     return rows["action"]
 
 
-def _transitions(rows: dict[str, Any], is_new: bool) -> Transitions:
+def _transitions(rows: dict[str, Any], *, is_new: bool) -> Transitions:
     """A transition takes its reward, flags and successor from the row after its own."""
     is_first, is_last, is_terminal = (rows[key] != 0 for key in _FLAGS)
     now, later = map_leaves(rows, lambda a: a[:-1]), map_leaves(rows, lambda a: a[1:])
-    first = np.where(is_first[:-1], Boundary.EPISODE_START, Boundary.UNKNOWN)
-    first[1:][is_last[:-2] & ~is_first[1:-1]] = Boundary.MID_EPISODE_START
+    boundaries = np.where(is_first[:-1], Boundary.EPISODE_START, Boundary.UNKNOWN)
+    boundaries[1:][is_last[:-2] & ~is_first[1:-1]] = Boundary.MID_EPISODE_START
     if is_new and not is_first[:1].any():
-        first[:1] = Boundary.MID_EPISODE_START
-    ends = is_terminal[1:], is_last[1:] & ~is_terminal[1:], np.ones(len(first), bool)
+        boundaries[:1] = Boundary.MID_EPISODE_START
+    ends = is_terminal[1:], is_last[1:] & ~is_terminal[1:], np.ones(len(boundaries), bool)
     block = Transitions(
-        now["obs"], now["action"], later["reward"], later["obs"], *ends, first, now["extras"]
+        now["obs"], now["action"], later["reward"], later["obs"], *ends, boundaries, now["extras"]
     )
     return block.rows(~is_last[:-1] & ~is_first[1:])
 

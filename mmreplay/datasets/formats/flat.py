@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,10 +14,10 @@ from mmreplay.datasets.containers.hdf5 import hdf5_input, hdf5_member
 from mmreplay.datasets.containers.npz import watched_npz_arrays
 from mmreplay.datasets.containers.sinks import Sink
 from mmreplay.datasets.core import grids, unsupported
-from mmreplay.datasets.core.columns import MARKS, Columns
 from mmreplay.datasets.core.export import Export
 from mmreplay.datasets.core.job import Job
-from mmreplay.datasets.core.roles import ROLES, nested
+from mmreplay.datasets.core.lazy import LazyTree
+from mmreplay.datasets.core.roles import MARKS, ROLES, Columns, nested
 from mmreplay.datasets.core.trajectories import Trajectories, ends_at, flags, is_numeric, unlike
 from mmreplay.datasets.formats.base import Format, Probe
 from mmreplay.errors import ArgumentError, FormatError
@@ -28,7 +27,7 @@ _NEVER_ROWS = ("virtual", "metadata")  # of D4RL
 
 
 @contextmanager
-def _arrays(job: Job) -> Iterator[dict[str, Any]]:
+def _arrays(job: Job) -> Iterator[dict[str, LazyTree]]:
     if is_zip(job.path):
         with watched_npz_arrays(job, job.path) as arrays:
             yield nested(arrays)
@@ -65,7 +64,7 @@ def read(job: Job) -> Iterator[Transitions]:
 
 
 @contextmanager
-def _with_layout_named(job: Job, arrays: dict[str, Any]) -> Iterator[None]:
+def _with_layout_named(job: Job, arrays: dict[str, LazyTree]) -> Iterator[None]:
     """Keys alone prove nothing, so a file is not refused for looking like another library's."""
     layout = unsupported.layout_of(arrays)
     try:
@@ -158,7 +157,7 @@ def _terminations(job: Job, columns: Columns, marks: dict[str, Array]) -> Array:
     return terminated
 
 
-def _ends_as_flags(job: Job, ends: Any, count: int) -> Any:
+def _ends_as_flags(job: Job, ends: LazyTree, count: int) -> LazyTree:
     """Ends are a flag for each row, or for each episode the number of rows up to its end."""
     if not is_numeric(ends) or ends.dtype.kind not in "iu" or ends.shape[:1] in ((), (count,)):
         return ends
@@ -179,11 +178,12 @@ def _ends_as_flags(job: Job, ends: Any, count: int) -> Any:
 def _time_limits(ends: Array, limit: int) -> Array:
     rows = np.arange(len(ends))
     starts = np.maximum.accumulate(np.where(np.append(True, ends[:-1])[: len(ends)], rows, 0))
-    return (rows - starts + 1) % limit == 0  # type: ignore[no-any-return]
+    return np.asarray((rows - starts + 1) % limit == 0)
 
 
 def write_d4rl(export: Export, path: str) -> None:
-    count, has_next_obs = export.summary.transitions, export.has_final.all()
+    count = export.summary.transitions
+    has_next_obs = export.has_final.all()
     export.note("D4RL has no streams, priorities or metadata.")
     if not has_next_obs:
         export.note(

@@ -4,11 +4,11 @@ import json
 import os
 import shutil
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import numpy as np
@@ -24,15 +24,19 @@ from mmreplay.datasets.containers.zarr import ZARR_MARKS, ZarrInput, zarr_input
 from mmreplay.datasets.core.blocks import block_rows
 from mmreplay.datasets.core.export import Export
 from mmreplay.datasets.core.job import Job
-from mmreplay.datasets.core.lazy import ChunkedRows
+from mmreplay.datasets.core.lazy import ChunkedRows, Sliceable
 from mmreplay.datasets.formats.base import Format
 from mmreplay.sampling import samplers
 from mmreplay.sampling.priorities import JOURNAL
-from mmreplay.schema import UNSTACKED, Leaf, Stack, transition_bytes
+from mmreplay.schema import UNSTACKED, Leaf, Schema, Stack, transition_bytes
 from mmreplay.storage.store import Store
 from mmreplay.transitions import Boundary, Transitions
 
-ATTRIBUTE, VERSION = "mmreplay", 1
+if TYPE_CHECKING:
+    import zarr
+
+ATTRIBUTE = "mmreplay"
+VERSION = 1
 _FLAGS = ("terminated", "truncated", "has_next_obs", "is_first", "is_last")
 
 
@@ -45,7 +49,8 @@ def _frames_of(stacks: Array, stack: Stack) -> Array:
     """A view shaped (observation, depth, *frame). A frame has the axis only if longer than 1."""
     if stack.depth == 1:
         return stacks[:, None]
-    axis, shape = stack.axis + 1, stacks.shape
+    axis = stack.axis + 1
+    shape = stacks.shape
     if shape[axis] > stack.depth:
         stacks = stacks.reshape(
             *shape[:axis], stack.depth, shape[axis] // stack.depth, *shape[axis + 1 :]
@@ -165,7 +170,7 @@ def read_zarr(job: Job) -> Iterator[Transitions]:
         yield from _read(job, source.group.attrs, partial(_whole_zarr_array, job, source))
 
 
-def _whole_zarr_array(job: Job, source: ZarrInput, name: str) -> Any:
+def _whole_zarr_array(job: Job, source: ZarrInput, name: str) -> "zarr.Array":
     """Zarr reads a missing chunk as zeros. An export writes every chunk, so none may be."""
     array = source.array(name)
     job.require_plausible(array)
@@ -175,7 +180,9 @@ def _whole_zarr_array(job: Job, source: ZarrInput, name: str) -> Any:
     return array
 
 
-def _read(job: Job, attrs: Any, get: Callable[[str], Any]) -> Iterator[Transitions]:
+def _read(
+    job: Job, attrs: Mapping[str, object], get: Callable[[str], Sliceable]
+) -> Iterator[Transitions]:
     if ATTRIBUTE not in attrs:
         raise job.fail("mmreplay did not write it; leave `format` out to have it recognised")
     about = json.loads(text(attrs[ATTRIBUTE]))
@@ -201,32 +208,36 @@ def _read(job: Job, attrs: Any, get: Callable[[str], Any]) -> Iterator[Transitio
             raise job.fail(
                 f"columns of unequal length: {name} has {array.shape[0]} rows, not {count}"
             )
-    arrays, frames = map_leaves((arrays, frames), ChunkedRows)
+    columns, frame_rows = map_leaves((arrays, frames), ChunkedRows)
 
     # Stacks that slide along axis 0 are views of their frames; others must be copied out.
     framed = sum(leaf.size // stacks.get(leaf.name, UNSTACKED).depth for leaf in leaves(schema))
     can_view = all(stack.depth == 1 or stack.axis == 0 for stack in stacks.values())
-    small, after_end = block_rows(transition_bytes(schema)), True
+    small = block_rows(transition_bytes(schema))
+    after_end = True
     for low in range(0, count, step := block_rows(framed)):
-        whole = {name: array.rows(low, min(low + step, count)) for name, array in arrays.items()}
-        starts, after_end = np.append(after_end, whole["is_last"][:-1]), whole["is_last"][-1]
-        first = np.where(
+        whole = {name: array.rows(low, min(low + step, count)) for name, array in columns.items()}
+        starts = np.append(after_end, whole["is_last"][:-1])
+        after_end = whole["is_last"][-1]
+        boundaries = np.where(
             whole["is_first"],
             Boundary.EPISODE_START,
             np.where(starts, Boundary.MID_EPISODE_START, Boundary.UNKNOWN),
         )
         indexes = [whole[f"index/{_name(leaf)}"] for leaf in observed]
-        for part in _parts(whole["stream"], indexes, small, can_view):
+        for part in _parts(whole["stream"], indexes, small, can_view=can_view):
             pairs = {
                 leaf.name: _observations(
-                    job, leaf, stacks[leaf.name], frames[leaf.name], index[part]
+                    job, leaf, stacks[leaf.name], frame_rows[leaf.name], index[part]
                 )
                 for leaf, index in zip(observed, indexes, strict=True)
             }
-            yield _block(schema, {k: rows[part] for k, rows in whole.items()}, pairs, first[part])
+            yield _block(
+                schema, {k: rows[part] for k, rows in whole.items()}, pairs, boundaries[part]
+            )
 
 
-def _parts(streams: Array, indexes: list[Ids], small: int, can_view: bool) -> Iterator[slice]:
+def _parts(streams: Array, indexes: list[Ids], small: int, *, can_view: bool) -> Iterator[slice]:
     """Stretches of one stream, each sliding throughout or of at most `small` rows."""
     jumps = np.zeros(len(streams) - 1, bool)
     for index in indexes:
@@ -237,18 +248,18 @@ def _parts(streams: Array, indexes: list[Ids], small: int, can_view: bool) -> It
     return (slice(*ends) for ends in pairwise([0, *cuts.tolist(), len(streams)]))
 
 
-def _block(schema: Any, rows: dict[str, Array], pairs: dict[str, Any], first: Array) -> Transitions:
-    obs, next_obs = (
-        map_leaves(schema["obs"], lambda leaf, i=i: pairs[leaf.name][i])
-        for i in (0, 1)  # type: ignore[misc]
-    )
+def _block(
+    schema: Schema, rows: dict[str, Array], pairs: dict[str, list[Array]], boundaries: Array
+) -> Transitions:
+    obs = map_leaves(schema["obs"], lambda leaf: pairs[leaf.name][0])
+    next_obs = map_leaves(schema["obs"], lambda leaf: pairs[leaf.name][1])
     action, reward, extras = (
         map_leaves(schema[name], lambda leaf: rows[_name(leaf)]) for name in schemas.FIELDS[1:]
     )
     ends = rows["terminated"], rows["truncated"], rows["has_next_obs"]
     stream = int(rows["stream"][0])
     return Transitions(
-        obs, action, reward, next_obs, *ends, first, extras, stream, rows.get("priority")
+        obs, action, reward, next_obs, *ends, boundaries, extras, stream, rows.get("priority")
     )
 
 
@@ -259,7 +270,8 @@ def _observations(
     low, high = int(index.min()), int(index.max()) + stack.depth
     if low < 0 or high > frames.shape[0] or high - low > 2 * stack.depth * (len(index) + 1):
         raise job.fail(f"the index of {leaf.name} points outside its frames, or is out of order")
-    held, sides = frames.rows(low, high), []
+    held = frames.rows(low, high)
+    sides = []
     for starts in (index - low).T:
         windows = np.moveaxis(sliding_window_view(held, stack.depth, axis=0), -1, 1)
         slides = (np.diff(starts) == 1).all()  # then nothing is copied

@@ -2,15 +2,21 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from mmreplay._util.tree import leaves
 from mmreplay.batch import differ
 from mmreplay.datasets.containers.files import numbered, text
 from mmreplay.datasets.containers.hdf5 import hdf5_input, hdf5_member
 from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.lazy import LazyTree
 from mmreplay.datasets.core.roles import Roles
-from mmreplay.datasets.core.trajectories import Trajectories, first_only, flags, last_only
+from mmreplay.datasets.core.trajectories import (
+    NO_REWARD,
+    Trajectories,
+    end_flags,
+    first_only,
+    flags,
+)
 from mmreplay.datasets.formats.base import Format, Probe
 from mmreplay.errors import ArgumentError
 from mmreplay.transitions import Transitions
@@ -34,25 +40,23 @@ def read(job: Job) -> Iterator[Transitions]:
                 yield from _demo(job, name, demo).blocks(job)
 
 
-def _has_false_final(demo: dict[str, Any]) -> bool:
+def _has_false_final(demo: dict[str, LazyTree]) -> bool:
     """The converter from D4RL writes the one key `flat`, and repeats the last obs."""
     groups = [demo.get(name) for name in ("obs", "next_obs")]
     lasts = [g["flat"][-1:] for g in groups if isinstance(g, dict) and list(g) == ["flat"]]
     return len(lasts) == 2 and lasts[0].shape == lasts[1].shape and not differ(*lasts).any()
 
 
-def _demo(job: Job, name: str, demo: dict[str, Any]) -> Trajectories:
+def _demo(job: Job, name: str, demo: dict[str, LazyTree]) -> Trajectories:
     roles = Roles(job, demo)
     if "obs" not in demo and "obs" not in job.fields:
         raise ArgumentError(
             f"{job.path} has no observations. Extract them with robomimic, or take the simulator's "
             "states as obs with `fields`."
         )
-    obs, action, reward = (
-        roles.take("obs", required=True),
-        roles.take("action", required=True),
-        roles.take("reward"),
-    )
+    obs = roles.require("obs")
+    action = roles.require("action")
+    reward = roles.take("reward")
     next_obs = roles.take_next_obs()
     if isinstance(next_obs, dict) and not next_obs:
         next_obs = None
@@ -60,11 +64,11 @@ def _demo(job: Job, name: str, demo: dict[str, Any]) -> Trajectories:
         job.note("The last next_obs of a demo converted from D4RL is false, and is dropped.")
         next_obs = None
     count = next(leaves(action)).shape[0]
-    extras = roles.given("extras") or {}
+    extras = roles.extras()
     done = False
     if "dones" in demo:
-        extras["dones"] = flags(job, demo["dones"], "dones")
-        done = bool(extras["dones"][-1:].any())
+        extras["dones"] = dones = flags(job, demo["dones"], "dones")
+        done = bool(dones[-1:].any())
         job.note(
             "A demo terminates if its last `dones` is set, and is truncated otherwise; the extra "
             "`dones` has the whole column. Some conversions set that last flag at time limits too."
@@ -72,8 +76,8 @@ def _demo(job: Job, name: str, demo: dict[str, Any]) -> Trajectories:
     else:
         job.note("A demo without `dones` is marked truncated.")
     if reward is None:
-        job.note("No key is the reward, so all are 0.")
-    ends = last_only(count, done), last_only(count, not done)
+        job.note(NO_REWARD)
+    ends = end_flags(count, terminated=done)
     return Trajectories(
         obs, action, reward, *ends, next_obs, extras=extras, name=name, starts=first_only(count)
     )

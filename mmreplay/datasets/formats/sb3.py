@@ -32,7 +32,8 @@ _SETTINGS = (
 def read(job: Job) -> Iterator[Transitions]:
     buffer = _load(job)
     size, envs = buffer["dones"].shape
-    pos, full = int(buffer["pos"]), bool(buffer["full"])
+    pos = int(buffer["pos"])
+    full = bool(buffer["full"])
     if not 0 <= pos <= size or envs > MAX_STREAMS:
         raise job.fail(f"it has the position {pos} in {size} rows of {envs} environments")
     lean = buffer.get("next_observations") is None
@@ -51,7 +52,8 @@ def read(job: Job) -> Iterator[Transitions]:
     for env in range(envs):
         rows = _trajectories(buffer, extras, env, start, count)
         if bounds is not None:
-            rows.action = _in_space(rows.action, *bounds, is_scaled)
+            assert isinstance(rows.action, Lazy)
+            rows.action = _in_space(rows.action, *bounds, is_scaled=is_scaled)
         yield from rows.blocks(job)
 
 
@@ -80,7 +82,7 @@ def _load(job: Job) -> dict[str, Any]:
     return buffer
 
 
-def _has_rows(tree: Any, shape: tuple[int, ...]) -> bool:
+def _has_rows(tree: object, shape: tuple[int, ...]) -> bool:
     return {array.shape[:2] if is_numeric(array) else None for array in leaves(tree)} == {shape}
 
 
@@ -100,12 +102,13 @@ def _extras(job: Job, buffer: dict[str, Any]) -> list[str]:
 def _trajectories(
     buffer: dict[str, Any], extras: list[str], env: int, start: int, count: int
 ) -> Trajectories:
-    def column(name: str, rows: int = count, space: Any = None) -> Any:
+    def column(name: str, rows: int = count, space: object = None) -> Any:
         return map_leaves(
             _unboxed(buffer[name], space), lambda array: rolled(array[:, env], start, rows)
         )
 
-    space, lean = buffer.get("observation_space"), buffer.get("next_observations") is None
+    space = buffer.get("observation_space")
+    lean = buffer.get("next_observations") is None
     obs = column("observations", count + lean, space)
     next_obs = None if lean else column("next_observations", space=space)
     dones = column("dones")[0:count] != 0
@@ -137,14 +140,14 @@ def _starts_episode(buffer: dict[str, Any], env: int) -> bool:
     return False
 
 
-def _bounds(space: Any) -> tuple[Array, Array] | None:
+def _bounds(space: object) -> tuple[Array, Array] | None:
     """Of a Box, which is known by its attributes because it too may be a subclass."""
     found = space.attributes() if isinstance(space, StandIn) else {}
     is_box = is_numeric(found.get("low")) and is_numeric(found.get("high"))
     return (found["low"], found["high"]) if is_box else None
 
 
-def _unboxed(tree: Any, space: Any) -> Any:
+def _unboxed(tree: Array | dict[str, Array], space: object) -> object:
     """Discrete observations are stored with an axis of length 1."""
     if not isinstance(space, StandIn):
         return tree
@@ -167,7 +170,7 @@ def _is_scaled(job: Job, actions: Array, bounds: tuple[Array, Array]) -> bool:
     return not ((bounds[0] == -1).all() and (bounds[1] == 1).all())
 
 
-def _in_space(action: Lazy, low: Array, high: Array, is_scaled: bool) -> Lazy:
+def _in_space(action: Lazy, low: Array, high: Array, *, is_scaled: bool) -> Lazy:
     """Box actions are stored flat."""
 
     def read(first: int, stop: int) -> Array:

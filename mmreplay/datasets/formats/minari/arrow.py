@@ -1,15 +1,16 @@
 """The episodes of a Minari dataset in Arrow or Parquet: a folder each, with one padded table."""
 
 import importlib
-import json
 import os
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from mmreplay._util.values import Array
 from mmreplay.datasets.containers.files import numbered
 from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.lazy import LazyTree
 from mmreplay.datasets.core.trajectories import Trajectories
 from mmreplay.datasets.formats.minari.spaces import shape_of
 from mmreplay.datasets.formats.minari.values import (
@@ -17,8 +18,12 @@ from mmreplay.datasets.formats.minari.values import (
     common_infos,
     infos_of_steps,
     jpegs,
+    metadata_file,
 )
 from mmreplay.errors import needs
+
+if TYPE_CHECKING:
+    import pyarrow  # type: ignore[import-untyped]
 
 _COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
 
@@ -37,7 +42,7 @@ def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Tr
             raise job.fail(f"episode {name} lacks its part-0.{kind}")
         return open(path, "rb")
 
-    def load(name: str, only_infos: bool = False) -> Any:
+    def load(name: str, *, only_infos: bool = False) -> "pyarrow.Table":
         with part(name) as file:
             if kind == "parquet":
                 table = library.ParquetFile(file).read(["infos"] if only_infos else None)
@@ -49,12 +54,12 @@ def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Tr
         table.validate(full=True)  # the library trusts offsets that a damaged file can have wrong
         return table
 
-    def reward_dtype(name: str) -> Any:
+    def reward_dtype(name: str) -> np.dtype[np.generic]:
         with part(name) as file:
             schema = (
                 library.open_file(file).schema if kind == "arrow" else library.read_schema(file)
             )
-        return schema.empty_table()["rewards"].to_numpy().dtype
+        return np.asarray(schema.empty_table()["rewards"].to_numpy()).dtype
 
     names = numbered(os.listdir(folder), "")
     # Rewards alone are not cast to a space, so their dtype can change between episodes.
@@ -82,20 +87,18 @@ def episodes(job: Job, folder: str, kind: str, spaces: list[Any]) -> Iterator[Tr
 
 def _steps(job: Job, folder: str, rows: int) -> int:
     """The last row is padding, unless the episode was stored without its final observation."""
-    steps = max(0, rows - 1)
-    if os.path.lexists(f"{folder}/metadata.json"):
-        with open(job.use_file(f"{folder}/metadata.json"), encoding="utf-8-sig") as file:
-            about = json.load(file)
-        steps = int(about.get("total_steps", steps))
-        others = [k for k, v in about.items() if k not in EPISODE_BOOKKEEPING and v is not None]
-        job.inventory.see("attributes", others, owner=f"episode {os.path.basename(folder)}")
+    about = metadata_file(job, folder)
+    steps = int(about.get("total_steps", max(0, rows - 1)))
+    others = [k for k, v in about.items() if k not in EPISODE_BOOKKEEPING and v is not None]
+    job.inventory.see("attributes", others, owner=f"episode {os.path.basename(folder)}")
     if steps not in (rows - 1, rows):
         raise job.fail(f"episode {os.path.basename(folder)} has {rows} rows for {steps} steps")
     return steps
 
 
-def _values(job: Job, column: Any, space: dict[str, Any]) -> Any:
-    kind, parts = space["type"], space.get("subspaces", ())
+def _values(job: Job, column: "pyarrow.Array", space: dict[str, Any]) -> Any:
+    kind = space["type"]
+    parts = space.get("subspaces", ())
     if kind == "Dict":
         return {key: _values(job, column.field(key), part) for key, part in parts.items()}
     if kind == "Tuple":
@@ -111,22 +114,22 @@ def _values(job: Job, column: Any, space: dict[str, Any]) -> Any:
     return values
 
 
-def _array(column: Any, shape: tuple[int, ...]) -> Any:
+def _array(column: "pyarrow.Array", shape: tuple[int, ...]) -> Array | None:
     """None if a value is missing, which would otherwise pass for NaN."""
     values = column.flatten() if hasattr(column.type, "value_type") else column
     if column.null_count or values.null_count:
         return None
-    return values.to_numpy(zero_copy_only=False).reshape(len(column), *shape)
+    return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(len(column), *shape)
 
 
-def _infos(table: Any) -> Any:
+def _infos(table: "pyarrow.Table") -> dict[str, LazyTree]:
     if "infos" not in table.column_names:
         return {}
     infos = _info(table["infos"].combine_chunks(), table.schema.field("infos"))
     return infos if isinstance(infos, dict) else {}
 
 
-def _info(column: Any, field: Any) -> Any:
+def _info(column: "pyarrow.Array", field: "pyarrow.Field") -> object:
     """A tree of arrays, with None in place of what is not a number or an array of one shape."""
     kind = str(field.type)
     if kind.startswith("struct"):

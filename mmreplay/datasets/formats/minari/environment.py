@@ -8,14 +8,17 @@ import importlib
 import json
 import re
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mmreplay.datasets.core.export import Export
 from mmreplay.datasets.formats.minari.spaces import BOUNDS, SPACE_KEYS, fitted, is_like
 
-Spaces = dict[str, dict[str, Any] | None]  # as Minari writes them, for obs and action
+if TYPE_CHECKING:
+    import gymnasium
+
+Spaces = dict[str, dict[str, object] | None]  # Obs and action have one each, in Minari's form.
 
 _ID = re.compile(r"([\w:-]+/)?[\w:.-]+")
 _WRAPPER_KEYS = {"name", "entry_point", "kwargs"}
@@ -109,7 +112,7 @@ def _allows(space: dict[str, Any], values: list[int]) -> bool:
     return all(0 <= value - space["start"] < space["n"] for value in values)
 
 
-def _registered(env_id: str) -> tuple[str, dict[str, dict[str, Any]]]:
+def _registered(env_id: str) -> tuple[str, dict[str, dict[str, object]]]:
     """The env_spec of an id, and its spaces."""
     try:
         import gymnasium
@@ -129,7 +132,7 @@ def _registered(env_id: str) -> tuple[str, dict[str, dict[str, Any]]]:
         raise _UnknownError(f"{env_id!r} cannot be made and described ({error!r})") from None
 
 
-def _described(space: Any) -> dict[str, Any]:
+def _described(space: "gymnasium.Space") -> dict[str, object]:
     """A Gymnasium space, as a store's metadata has it."""
     kind = next(c.__name__ for c in type(space).__mro__ if c.__module__.startswith("gymnasium."))
     if kind == "Dict":

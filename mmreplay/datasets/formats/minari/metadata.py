@@ -1,10 +1,12 @@
 """What a Minari dataset says of itself, to and from the metadata of a store."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from mmreplay._util.values import Json
 from mmreplay.datasets.containers import members
 from mmreplay.datasets.containers.files import text
 from mmreplay.datasets.core.export import Export
@@ -23,12 +25,12 @@ _BOOKKEEPING = (
 )
 
 
-def spaces(about: dict[str, Any]) -> list[Any]:
+def spaces(about: Mapping[str, object]) -> list[Any]:
     found = (about.get(key) for key in SPACE_KEYS.values())
     return [json.loads(text(s)) if isinstance(s, str | bytes) else s for s in found]
 
 
-def for_store(job: Job, about: dict[str, Any]) -> dict[str, Any]:
+def for_store(job: Job, about: Mapping[str, object]) -> dict[str, Json]:
     metadata: dict[str, Any] = {}
     for key in ("dataset_id", *_TEXTS, *_LISTS, *_NUMBERS, *_SPECS):
         value = about.get(key)
@@ -39,14 +41,14 @@ def for_store(job: Job, about: dict[str, Any]) -> dict[str, Any]:
     if env_id := parsed(metadata.get("env_spec")).get("id"):
         metadata["env_id"] = env_id
     for key, space in zip(SPACE_KEYS.values(), spaces(about), strict=True):
-        if recorded := space_for_store(space, members.ENCODED in about):
+        if recorded := space_for_store(space, is_encoded=members.ENCODED in about):
             metadata[key] = recorded
     job.inventory.see("attributes", [key for key, value in about.items() if value is not None])
     job.inventory.use("attributes", [*metadata, *_BOOKKEEPING])
     return metadata
 
 
-def for_dataset(export: Export, actions: list[int]) -> dict[str, Any]:
+def for_dataset(export: Export, actions: list[int]) -> dict[str, Json]:
     """The spaces, the environment and the credits. `actions` has the extremes of discrete ones."""
     metadata = export.replay.metadata
     about = {key: metadata[key] for key in _TEXTS if isinstance(metadata.get(key), str)}

@@ -1,19 +1,18 @@
 """Minari datasets: reading HDF5, Arrow and Parquet ones from 0.4 on."""
 
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mmreplay._util.tree import map_leaves
 from mmreplay.datasets.containers import members
 from mmreplay.datasets.containers.files import numbered
-from mmreplay.datasets.containers.hdf5 import Hdf5Input, hdf5_input
+from mmreplay.datasets.containers.hdf5 import Dataset, Hdf5Input, hdf5_input
 from mmreplay.datasets.core.job import Job
-from mmreplay.datasets.core.lazy import first_rows
+from mmreplay.datasets.core.lazy import LazyTree, Sliceable, first_rows
 from mmreplay.datasets.core.trajectories import Trajectories, flags, is_numeric
 from mmreplay.datasets.formats.minari import arrow, metadata
 from mmreplay.datasets.formats.minari.values import (
@@ -21,9 +20,13 @@ from mmreplay.datasets.formats.minari.values import (
     common_infos,
     infos_of_steps,
     jpegs,
+    metadata_file,
     without_text,
 )
 from mmreplay.transitions import Transitions
+
+if TYPE_CHECKING:
+    import h5py
 
 MAIN = "main_data.hdf5"
 NO_FINAL = "final_observation_is_unknown"  # our own attribute, which Minari ignores
@@ -42,10 +45,7 @@ def read(job: Job) -> Iterator[Transitions]:
     folder = data_folder(job.path)
     if folder is None:
         raise job.fail(f"it has neither metadata.json nor {MAIN}")
-    about: dict[str, Any] = {}
-    if os.path.lexists(f"{folder}/metadata.json"):
-        with open(job.use_file(f"{folder}/metadata.json"), encoding="utf-8-sig") as file:
-            about = json.load(file)
+    about = metadata_file(job, folder)
     if about.get("data_format", "hdf5") == "hdf5":
         episodes = _hdf5_episodes(job, folder, about)
     else:
@@ -68,14 +68,15 @@ def read(job: Job) -> Iterator[Transitions]:
         )
 
 
-def _hdf5_episodes(job: Job, folder: str, about: dict[str, Any]) -> Iterator[Trajectories]:
+def _hdf5_episodes(job: Job, folder: str, about: dict[str, object]) -> Iterator[Trajectories]:
     if not os.path.lexists(f"{folder}/{MAIN}"):
         raise job.fail(f"it has a metadata.json, as a Minari dataset does, but no {MAIN}")
     with hdf5_input(job, f"{folder}/{MAIN}", [*EPISODE_BOOKKEEPING, NO_FINAL]) as source:
         file = source.file
         for key in file.attrs:  # where Minari 0.4 has what later went to metadata.json
             about.setdefault(key, source.attribute(file, key))
-        names, spaces = numbered(file, "episode_"), metadata.spaces(about)
+        names = numbered(file, "episode_")
+        spaces = metadata.spaces(about)
         is_ours = members.ENCODED in file.attrs
         groups = (file[name] for name in names)
         offered = ((_infos(source, group), len(source.tree(group, "rewards"))) for group in groups)
@@ -95,7 +96,9 @@ def _hdf5_episodes(job: Job, folder: str, about: dict[str, Any]) -> Iterator[Tra
             extras = {}
             if infos:
                 steps = len(terminated)
-                extras = infos_of_steps(job, _infos(source, episode), infos, steps, is_ours)
+                extras = infos_of_steps(
+                    job, _infos(source, episode), infos, steps, has_dummy_resets=is_ours
+                )
             if is_ours:
                 obs, action, extras = members.decoded((obs, action, extras))
             yield Trajectories(
@@ -103,12 +106,12 @@ def _hdf5_episodes(job: Job, folder: str, about: dict[str, Any]) -> Iterator[Tra
             )
 
 
-def _infos(source: Hdf5Input, episode: Any) -> dict[str, Any]:
+def _infos(source: Hdf5Input, episode: "h5py.Group") -> dict[str, LazyTree]:
     infos = source.tree(episode, "infos", optional=True)
     return infos if isinstance(infos, dict) else {}
 
 
-def _widened(file: Any, array: Any, names: list[str]) -> Any:
+def _widened(file: "h5py.File", array: Dataset, names: list[str]) -> Sliceable:
     """Minari does not cast, so a later episode can have floats where the first has integers."""
     import h5py
 
@@ -121,7 +124,7 @@ def _widened(file: Any, array: Any, names: list[str]) -> Any:
     return array if dtype == array.dtype else first_rows(array, array.shape[0], dtype)
 
 
-def _with_images(job: Job, tree: Any, space: Any) -> Any:
+def _with_images(job: Job, tree: Any, space: Any) -> LazyTree:
     """Stored shapes tell whether images are JPEG; the metadata does not always."""
     subspaces = (space or {}).get("subspaces")
     if isinstance(tree, dict):

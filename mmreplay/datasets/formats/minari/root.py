@@ -22,7 +22,7 @@ class Place(NamedTuple):
     """The id of a dataset that is written to some path."""
 
     dataset_id: str
-    namespaces: tuple[Path, ...] = ()  # the folders between the root and the dataset
+    namespaces: tuple[Path, ...] = ()  # These folders lie between the root and the dataset.
     note: str | None = None
 
     def mark_namespaces(self) -> None:

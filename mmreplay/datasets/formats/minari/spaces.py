@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mmreplay.datasets.containers import members
-from mmreplay.schema import Leaf
+from mmreplay.schema import Leaf, Tree
 
 SPACE_KEYS = {"obs": "observation_space", "action": "action_space"}
 BOUNDS = {
@@ -16,22 +17,30 @@ BOUNDS = {
 }
 
 
-def space_for_store(space: Any, is_encoded: bool) -> dict[str, Any] | None:
+def space_for_store(space: dict[str, Any], *, is_encoded: bool) -> dict[str, object] | None:
     """One of Minari's spaces as the Gymnasium wrappers record it, without its text."""
     try:
-        return _for_store(space, is_encoded)
+        return _for_store(space, is_encoded=is_encoded)
     except (LookupError, TypeError, ValueError):  # the rows can be read without it
         return None
 
 
-def _for_store(space: dict[str, Any], is_encoded: bool) -> dict[str, Any]:
-    kind, parts = space["type"], space.get("subspaces", {})
+def _for_store(space: dict[str, Any], *, is_encoded: bool) -> dict[str, object]:
+    kind = space["type"]
+    parts = space.get("subspaces", {})
     if kind == "Dict":
-        kept = {k: _for_store(part, is_encoded) for k, part in parts.items() if _has_numbers(part)}
+        kept = {
+            k: _for_store(part, is_encoded=is_encoded)
+            for k, part in parts.items()
+            if _has_numbers(part)
+        }
         keys = members.decoded(dict.fromkeys(kept)) if is_encoded else kept
         return {"type": kind, "subspaces": dict(zip(keys, kept.values(), strict=True))}
     if kind == "Tuple":
-        return {"type": kind, "subspaces": [_for_store(part, is_encoded) for part in parts]}
+        return {
+            "type": kind,
+            "subspaces": [_for_store(part, is_encoded=is_encoded) for part in parts],
+        }
     dtype = "int8" if kind == "MultiBinary" else space["dtype"]
     head = {"type": kind, "shape": list(shape_of(space)), "dtype": dtype}
     return head | {key: _brief(({"start": 0} | space)[key]) for key in BOUNDS[kind]}
@@ -56,13 +65,13 @@ def shape_of(space: dict[str, Any]) -> tuple[int, ...]:
     return tuple(space["shape"])
 
 
-def _brief(values: Any) -> Any:
+def _brief(values: ArrayLike) -> object:
     """One number where all are equal: metadata is written again at every commit."""
     array = np.asarray(values)
     return array.flat[0].item() if array.size and (array == array.flat[0]).all() else values
 
 
-def fitted(tree: Any, space: Any) -> dict[str, Any] | None:
+def fitted(tree: Tree, space: Any) -> dict[str, object] | None:
     """A space of a store's metadata as Minari writes it, if the arrays of `tree` are of it."""
     try:
         return _fitted(tree, space)
@@ -70,7 +79,7 @@ def fitted(tree: Any, space: Any) -> dict[str, Any] | None:
         return None
 
 
-def _fitted(tree: Any, space: Any) -> dict[str, Any]:
+def _fitted(tree: Tree, space: dict[str, Any]) -> dict[str, object]:
     if isinstance(tree, dict):
         parts = {
             members.name_of(k): _fitted(part, space["subspaces"][k]) for k, part in tree.items()
@@ -91,7 +100,7 @@ def _fitted(tree: Any, space: Any) -> dict[str, Any]:
     return head | {key: np.broadcast_to(space[key], tree.shape).tolist() for key in BOUNDS[kind]}
 
 
-def is_like(tree: Any, space: dict[str, Any]) -> bool:
+def is_like(tree: Tree, space: dict[str, Any]) -> bool:
     """Whether a space has just the arrays of `tree`, with their shapes and kinds of number."""
     parts = space.get("subspaces")
     if isinstance(tree, dict):
@@ -105,7 +114,7 @@ def is_like(tree: Any, space: dict[str, Any]) -> bool:
     return bool((np.dtype(space["dtype"]).kind == "f") == (tree.dtype.kind == "f"))
 
 
-def inferred(tree: Any, extremes: list[int]) -> dict[str, Any]:
+def inferred(tree: Tree, extremes: list[int]) -> dict[str, object]:
     """What the data suggests. `extremes` has the least and greatest value of a discrete field."""
     if isinstance(tree, Leaf) and extremes:
         start = min(0, *extremes)
@@ -114,22 +123,16 @@ def inferred(tree: Any, extremes: list[int]) -> dict[str, Any]:
     return _inferred(tree)
 
 
-def _inferred(tree: Any) -> dict[str, Any]:
+def _inferred(tree: Tree) -> dict[str, object]:
     if isinstance(tree, dict):
-        return {
-            "type": "Dict",
-            "subspaces": {members.name_of(k): _inferred(part) for k, part in tree.items()},
-        }
+        parts = {members.name_of(key): _inferred(part) for key, part in tree.items()}
+        return {"type": "Dict", "subspaces": parts}
     if isinstance(tree, tuple):
         return {"type": "Tuple", "subspaces": [_inferred(part) for part in tree]}
-    kind, bounds = tree.dtype.kind, (-np.inf, np.inf)
+    kind = tree.dtype.kind
+    bounds = (-np.inf, np.inf)
     if kind in "iub":
         bounds = (0, 1) if kind == "b" else (np.iinfo(tree.dtype).min, np.iinfo(tree.dtype).max)
     low, high = (np.full(tree.shape, bound, object).tolist() for bound in bounds)
-    return {
-        "type": "Box",
-        "dtype": tree.dtype.name,
-        "shape": list(tree.shape),
-        "low": low,
-        "high": high,
-    }
+    head = {"type": "Box", "dtype": tree.dtype.name, "shape": list(tree.shape)}
+    return {**head, "low": low, "high": high}

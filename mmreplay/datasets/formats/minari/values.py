@@ -1,16 +1,18 @@
 """What Minari's storages have in common: JPEG frames, text and infos."""
 
 import io
-from collections.abc import Iterable
+import json
+import os
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mmreplay._util.tree import leaves, map_leaves
+from mmreplay._util.tree import leaves, map_leaves, merge_trees
 from mmreplay._util.values import Array
 from mmreplay.datasets.core.job import Job
-from mmreplay.datasets.core.lazy import Lazy
+from mmreplay.datasets.core.lazy import Lazy, LazyTree
 from mmreplay.datasets.core.trajectories import is_numeric
 
 # What Minari says of each episode that only repeats its rows.
@@ -20,12 +22,21 @@ EPISODE_BOOKKEEPING = (
 )
 
 
-def jpegs(job: Job, rows: Any, shape: tuple[int, ...]) -> Lazy:
+def metadata_file(job: Job, folder: str) -> dict[str, Any]:
+    """The metadata.json of a dataset or of an episode, which need not have one."""
+    if not os.path.lexists(path := f"{folder}/metadata.json"):
+        return {}
+    with open(job.use_file(path), encoding="utf-8-sig") as file:
+        about: dict[str, Any] = json.load(file)
+    return about
+
+
+def jpegs(job: Job, rows: Array | list[bytes], shape: tuple[int, ...]) -> Lazy:
     from PIL import Image
 
     job.note("Frames are stored as JPEG, so they differ a little from what was observed.")
 
-    def decode(data: Any) -> Array:
+    def decode(data: Array | bytes) -> Array:
         opened = Image.open(io.BytesIO(bytes(data)), formats=["JPEG"])
         if shape and opened.size != (shape[1], shape[0]):
             raise job.fail(
@@ -36,12 +47,12 @@ def jpegs(job: Job, rows: Any, shape: tuple[int, ...]) -> Lazy:
     frame = shape or decode(rows[0]).shape
     return Lazy(
         (len(rows), *frame),
-        np.uint8,
+        np.dtype(np.uint8),
         lambda low, high: np.stack([decode(r) for r in rows[low:high]]),
     )
 
 
-def without_text(job: Job, tree: Any) -> Any:
+def without_text(job: Job, tree: object) -> LazyTree:
     """Text in a Dict space, such as MiniGrid's mission, is left out. Other text is refused."""
     if isinstance(tree, tuple):
         return tuple(without_text(job, part) for part in tree)
@@ -57,20 +68,20 @@ def without_text(job: Job, tree: Any) -> Any:
     return {key: without_text(job, part) for key, part in tree.items() if key not in texts}
 
 
-def common_infos(episodes: Iterable[tuple[Any, int]]) -> dict[str, Any]:
+def common_infos(episodes: Iterable[tuple[Mapping[str, LazyTree], int]]) -> dict[str, object]:
     """The infos that are numbers of one shape at every step, each as a tree of its dtypes.
 
     `episodes` gives each one's infos and number of steps.
     """
-    common: dict[str, Any] | None = None
-    shapes: dict[str, Any] = {}
+    common: dict[str, object] | None = None
+    shapes: dict[str, object] = {}
     for infos, steps in episodes:
         here = {key: tree for key, tree in infos.items() if _covers(tree, steps)}
         if common is None:
             shapes = map_leaves(here, lambda array: array.shape[1:])
             common = map_leaves(here, lambda array: array.dtype)
         common = {
-            key: _promoted(dtypes, here[key])
+            key: merge_trees([dtypes, here[key]], _promoted)
             for key, dtypes in common.items()
             if key in here and map_leaves(here[key], lambda array: array.shape[1:]) == shapes[key]
         }
@@ -79,22 +90,29 @@ def common_infos(episodes: Iterable[tuple[Any, int]]) -> dict[str, Any]:
     return common or {}
 
 
-def _covers(tree: Any, steps: int) -> bool:
+def _covers(tree: object, steps: int) -> bool:
     """Older datasets have no row for the reset, and so do keys that only a step returned."""
     lengths = {array.shape[:1] if is_numeric(array) else None for array in leaves(tree)}
     return bool(lengths) and lengths <= {(steps,), (steps + 1,)}
 
 
-def _promoted(dtypes: Any, tree: Any) -> Any:
-    return _paired(dtypes, tree, lambda dtype, array: np.promote_types(dtype, array.dtype))
+def _promoted(pair: list[Any]) -> object:
+    dtype, array = pair
+    return np.promote_types(dtype, array.dtype)
 
 
 def infos_of_steps(
-    job: Job, infos: Any, dtypes: dict[str, Any], steps: int, has_dummy_resets: bool = False
-) -> dict[str, Any]:
+    job: Job,
+    infos: Mapping[str, LazyTree],
+    dtypes: dict[str, object],
+    steps: int,
+    *,
+    has_dummy_resets: bool = False,
+) -> dict[str, LazyTree]:
     """The common infos, without the row that came from the reset."""
 
-    def rows(key: str, dtype: Any, array: Any) -> Lazy:
+    def rows(key: str, pair: list[Any]) -> Lazy:
+        dtype, array = pair
         skip = array.shape[0] - steps
         if not skip:
             job.note(f"The info {key!r} has no row for the reset; row t is taken to be step t's.")
@@ -103,12 +121,4 @@ def infos_of_steps(
         shape = (steps, *array.shape[1:])
         return Lazy(shape, dtype, lambda low, high: array[low + skip : high + skip].astype(dtype))
 
-    return {key: _paired(tree, infos[key], partial(rows, key)) for key, tree in dtypes.items()}
-
-
-def _paired(model: Any, tree: Any, make: Any) -> Any:
-    if isinstance(model, dict):
-        return {key: _paired(part, tree[key], make) for key, part in model.items()}
-    if isinstance(model, tuple):
-        return tuple(_paired(part, tree[i], make) for i, part in enumerate(model))
-    return make(model, tree)
+    return {k: merge_trees([tree, infos[k]], partial(rows, k)) for k, tree in dtypes.items()}

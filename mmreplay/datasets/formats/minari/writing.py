@@ -2,7 +2,7 @@
 
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,22 +14,29 @@ from mmreplay.datasets.formats.minari import metadata, root
 from mmreplay.datasets.formats.minari.reading import MAIN, NO_FINAL
 from mmreplay.errors import EmptyError
 
+if TYPE_CHECKING:
+    import h5py
+
 
 def write(export: Export, path: str) -> None:
     place = root.place_of(export.dest, export.summary.format)
     os.makedirs(f"{path}/data")
     export.note("Minari has no streams or priorities; extras are its infos, with zeros at a reset.")
-    lengths, actions = list[int](), list[int]()
+    lengths = list[int]()
+    actions = list[int]()
     with new_hdf5_file(f"{path}/data/{MAIN}") as file:
         file.attrs[members.ENCODED] = True
         for run, has_final in zip(export.runs, export.has_final, strict=True):
-            if length := _write_episode(export, run, has_final, file, len(lengths), actions):
+            if length := _write_episode(
+                export, run, file, len(lengths), actions, has_final=has_final
+            ):
                 lengths.append(length)
     if not lengths:
         raise EmptyError(
             "there is nothing to export: no selected step has the successor that Minari needs"
         )
-    export.summary.transitions, export.summary.episodes = sum(lengths), len(lengths)
+    export.summary.transitions = sum(lengths)
+    export.summary.episodes = len(lengths)
     about = metadata.for_dataset(export, actions) | {
         "data_format": "hdf5",
         "jpeg_encoding": False,
@@ -48,7 +55,7 @@ def write(export: Export, path: str) -> None:
 
 
 def _write_episode(
-    export: Export, run: Run, has_final: bool, file: Any, number: int, actions: list[int]
+    export: Export, run: Run, file: "h5py.File", number: int, actions: list[int], *, has_final: bool
 ) -> int:
     """Minari needs every step's successor. Keeps the extremes of discrete actions in `actions`."""
     is_short = not has_final and not export.replay.column("terminated", [run.last])[0]
