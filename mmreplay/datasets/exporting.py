@@ -2,43 +2,37 @@
 
 import errno
 import os
-import shutil
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mmreplay import opening
 from mmreplay._util.progress import progress
 from mmreplay._util.staging import is_vacant, publish, workspace
 from mmreplay._util.system import explained, sync_file, sync_folder
-from mmreplay._util.values import absolute_path, as_ids, one_of, real_number, whole_number
-from mmreplay.datasets import d3rlpy, flat, minari_export, minari_root, native
-from mmreplay.datasets.blocks import Summary
-from mmreplay.datasets.choosing import verdicts
-from mmreplay.datasets.containers import ZARR_MARKS, files_under
-from mmreplay.datasets.sinks import Sink
-from mmreplay.datasets.source import Run, Source, walk
+from mmreplay._util.values import PathLike, absolute_path, as_ids, real_number, whole_number
+from mmreplay.datasets import formats
+from mmreplay.datasets.containers.files import files_under
+from mmreplay.datasets.core.choosing import verdicts
+from mmreplay.datasets.core.export import Export, Run, walk
+from mmreplay.datasets.core.summary import Summary
 from mmreplay.errors import ArgumentError, CastError, EmptyError, ExistsError
 from mmreplay.replay import Replay
 from mmreplay.storage.read_ahead import read_ahead
 
-FORMATS = ("hdf5", "zarr", "d4rl", "minari", "d3rlpy")
-_SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".zarr": "zarr", ".zarr.zip": "zarr"}
-
 
 def export_dataset(
-    replay: Replay | str | os.PathLike[str],
-    dest: str | os.PathLike[str],
+    replay: Replay | PathLike,
+    dest: PathLike,
     format: str | None = None,
     *,
     ids: range | None = None,
-    episodes: Any = None,
+    episodes: ArrayLike | None = None,
     min_return: float | None = None,
     fraction: float = 1.0,
-    seed: Any = 0,
+    seed: object = 0,
     zarr_format: int = 3,
     force: bool = False,
 ) -> Summary:
@@ -48,26 +42,25 @@ def export_dataset(
     a `min_return`, and a seeded `fraction` of the episodes that are left. A writer commits first.
     """
     given_dest = dest
-    dest, keep = absolute_path(dest, "dest"), verdicts(fraction, seed)
-    if format is None:
-        format = next((f for suffix, f in _SUFFIXES.items() if dest.lower().endswith(suffix)), None)
-        if format is None:
-            raise ArgumentError(
-                f"format: the suffix of {dest} does not tell; pass one of {', '.join(FORMATS)}"
-            )
-    summary = Summary(one_of(format, "format", FORMATS))
+    dest = absolute_path(dest, "dest")
+    keep = verdicts(fraction, seed)
+    chosen = formats.for_export(dest, format)
+    summary = Summary(chosen.name)
     version = whole_number(zarr_format, "zarr_format", 2, 3)
-    place = minari_root.place_of(given_dest, format == "minari")
+    for other in formats.FORMATS:
+        if other.check_dest:
+            other.check_dest(given_dest, chosen.name)
     with _one_commit(replay, dest) as reader:
-        _require_replaceable(dest, reader.path, force)
+        _require_replaceable(dest, reader.path, force=force)
         runs = [run for run in _runs(reader, ids, episodes, min_return) if next(keep)]
         if not runs:
             raise EmptyError(
                 f"there is nothing to export: no transition of {reader.path} is selected"
             )
-        summary.transitions, summary.episodes = sum(run.length for run in runs), len(runs)
+        summary.transitions = sum(run.length for run in runs)
+        summary.episodes = len(runs)
         if (
-            format not in ("hdf5", "zarr")
+            not chosen.holds_mid_episode_starts
             and not reader.column("is_first", [r.first for r in runs]).all()
         ):
             summary._note("Some episodes lack their first steps, which this format cannot say.")
@@ -77,21 +70,25 @@ def export_dataset(
             progress(summary.transitions, "exporting", " transitions") as advance,
             read_ahead(reader._handle.store, summary.transitions) as look,
         ):
-            _write(
-                Source(reader, runs, summary, lambda rows: (look(), advance(rows))),
-                f"{stage.folder}/new",
-                dest,
-                version,
-                place,
+            export = Export(
+                reader,
+                runs,
+                summary,
+                lambda rows: (look(), advance(rows)),
+                dest=given_dest,
+                zarr_format=version,
             )
-            _require_replaceable(dest, reader.path, force)
-            _sync_all(f"{stage.folder}/new")
-            publish(stage, f"{stage.folder}/new", dest)
+            new = f"{stage.folder}/new"
+            assert chosen.write is not None
+            chosen.write(export, new)
+            _require_replaceable(dest, reader.path, force=force)
+            _sync_all(new)
+            publish(stage, new, dest)
     return summary
 
 
 @contextmanager
-def _one_commit(replay: Any, dest: str) -> Iterator[Replay]:
+def _one_commit(replay: object, dest: str) -> Iterator[Replay]:
     """A reader that nothing moves on. Its maps outlive whatever a writer evicts meanwhile."""
     if hasattr(replay, "_as_one_store"):  # a ShardedReplay
         with replay._as_one_store(dest) as whole, _one_commit(whole, dest) as reader:
@@ -111,7 +108,7 @@ def _one_commit(replay: Any, dest: str) -> Iterator[Replay]:
         yield reader
 
 
-def _runs(reader: Replay, ids: Any, places: Any, min_return: Any) -> Iterator[Run]:
+def _runs(reader: Replay, ids: object, places: object, min_return: object) -> Iterator[Run]:
     if ids is not None and not (isinstance(ids, range) and ids.step == 1):
         raise CastError(f"ids: expected a range with step 1, got {ids!r:.80}")
     found = reader.episodes()
@@ -138,38 +135,13 @@ def _runs(reader: Replay, ids: Any, places: Any, min_return: Any) -> Iterator[Ru
                 yield Run(run.stream, inside[0][0], inside[-1][1], sum(part[2] for part in inside))
 
 
-def _write(
-    source: Source, path: str, dest: str, zarr_format: int, place: minari_root.Place
-) -> None:
-    format = source.summary.format
-    if format == "d4rl":
-        flat.write_d4rl(source, path)
-    elif format == "d3rlpy":
-        d3rlpy.write(source, path)
-    elif format == "minari":
-        minari_export.write(source, path, place)
-    elif format == "hdf5":
-        with Sink.hdf5(path) as sink:
-            native.write(source, sink)
-    else:
-        folder = f"{path}.zarr" if dest.lower().endswith(".zip") else path
-        with Sink.zarr(folder, zarr_format) as sink:
-            native.write(source, sink)
-        if folder != path:  # a zip cannot overwrite, as growing arrays need to
-            with zipfile.ZipFile(path, "w") as archive:
-                for file in sorted(files_under(folder)):
-                    archive.write(file, os.path.relpath(file, folder))
-            shutil.rmtree(folder)
-
-
-def _require_replaceable(dest: str, store: str, force: bool) -> None:
+def _require_replaceable(dest: str, store: str, *, force: bool) -> None:
     if is_vacant(dest):
         return
     if not force:
         raise ExistsError(errno.EEXIST, f"{dest} already exists; pass `force` to replace it")
-    is_dataset = not os.path.isdir(dest) or any(
-        os.path.exists(os.path.join(dest, mark)) for mark in (*ZARR_MARKS, "data/metadata.json")
-    )
+    marks = (os.path.join(dest, mark) for known in formats.FORMATS for mark in known.folder_marks)
+    is_dataset = not os.path.isdir(dest) or any(map(os.path.exists, marks))
     if not is_dataset or os.path.commonpath([dest, store]) in (dest, store):
         raise ExistsError(errno.EEXIST, f"{dest} is not a dataset, so even `force` leaves it alone")
 

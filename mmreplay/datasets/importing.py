@@ -16,13 +16,17 @@ from mmreplay import opening
 from mmreplay._util import state
 from mmreplay._util.progress import progress
 from mmreplay._util.staging import STAGE_PREFIX, staged
-from mmreplay._util.values import absolute_path, one_of, whole_number
+from mmreplay._util.values import Array, PathLike, absolute_path, whole_number
 from mmreplay.batch import differ
-from mmreplay.datasets import formats, placeholders
-from mmreplay.datasets.blocks import FOLLOWS, START, Block, Job, Summary, ahead
-from mmreplay.datasets.choosing import verdicts
-from mmreplay.datasets.containers import files_under, visible_files
-from mmreplay.datasets.roles import ROLES
+from mmreplay.datasets import formats
+from mmreplay.datasets.containers.files import files_under, visible_files
+from mmreplay.datasets.core import placeholders
+from mmreplay.datasets.core.blocks import ahead
+from mmreplay.datasets.core.choosing import verdicts
+from mmreplay.datasets.core.job import Fields, Job
+from mmreplay.datasets.core.roles import ROLES
+from mmreplay.datasets.core.summary import Summary
+from mmreplay.datasets.formats.base import Format
 from mmreplay.errors import ArgumentError, Error, ExistsError, FormatError, NotFoundError
 from mmreplay.replay import Replay
 from mmreplay.sampling import priorities
@@ -30,17 +34,18 @@ from mmreplay.schema import MAX_STREAMS
 from mmreplay.storage.claim import has_store
 from mmreplay.storage.rows import Steps
 from mmreplay.storage.writer import Writer
+from mmreplay.transitions import Boundary, Transitions
 
 
 def import_dataset(
-    source: str | os.PathLike[str],
-    dest: str | os.PathLike[str],
+    source: PathLike,
+    dest: PathLike,
     format: str | None = None,
     *,
-    fields: Mapping[str, Any] | None = None,
+    fields: Fields | None = None,
     max_episode_steps: int | None = None,
     fraction: float = 1.0,
-    seed: Any = 0,
+    seed: object = 0,
     append: bool = False,
     force: bool = False,
 ) -> Summary:
@@ -50,7 +55,8 @@ def import_dataset(
     that does not. `fraction` keeps a seeded share of the episodes. If `dest` is a store already,
     `append` adds to it and `force` replaces it.
     """
-    path, dest = absolute_path(source, "source"), absolute_path(dest, "dest")
+    path = absolute_path(source, "source")
+    dest = absolute_path(dest, "dest")
     keep = verdicts(fraction, seed)
     if not os.path.exists(path):
         if placeholders.is_in_annex(path):
@@ -63,13 +69,10 @@ def import_dataset(
     if has_store(dest) and not (append or force):
         raise ExistsError(errno.EEXIST, f"{dest} is a store already; pass `append` or `force`")
     with _blamed_on(path):
-        if format is None:
-            format = formats.recognise(path)
-        else:
-            formats.require_supported(path)
-    job = _job(path, one_of(format, "format", tuple(formats.READERS)), fields, max_episode_steps)
+        chosen = formats.for_import(path, format)
+    job = _job(path, chosen, fields, max_episode_steps)
 
-    with closing(ahead(_read(job), 4)) as read:
+    with closing(ahead(_read(chosen, job), 4)) as read:
         blocks = filter(len, read if fraction == 1 else _some_episodes(read, keep))
         first = next(blocks, None)
         if first is None:
@@ -77,7 +80,7 @@ def import_dataset(
                 "it holds no transitions" + ("" if fraction == 1 else " in that fraction")
             )
         with (
-            _destination(job, first, dest, append, force) as replay,
+            _destination(job, first, dest, append=append, force=force) as replay,
             progress(job.total, "importing", " transitions") as advance,
         ):
             _name_unused_metadata(job, replay)
@@ -87,20 +90,22 @@ def import_dataset(
     return job.summary
 
 
-def _job(path: str, format: str, fields: Any, limit: Any) -> Job:
+def _job(path: str, format: Format, fields: object, limit: object) -> Job:
     fields = {} if fields is None else fields
     if not isinstance(fields, Mapping) or not set(fields) <= set(ROLES):
         raise ArgumentError(
             f"fields: expected a dict with keys among {list(ROLES)}, got {fields!r}"
         )
-    if fixed := [role for role in fields if role not in formats.FREE_ROLES.get(format, ())]:
-        raise ArgumentError(f"fields: the key of {fixed[0]} is fixed in the {format} format")
-    if limit is not None and format not in formats.TAKE_TIME_LIMITS:
-        raise ArgumentError(f"max_episode_steps: the {format} format marks its own episode ends")
+    if fixed := [role for role in fields if role not in format.free_roles]:
+        raise ArgumentError(f"fields: the key of {fixed[0]} is fixed in the {format.name} format")
+    if limit is not None and not format.takes_time_limit:
+        raise ArgumentError(
+            f"max_episode_steps: the {format.name} format marks its own episode ends"
+        )
     files = files_under(path)
     size = sum(os.path.getsize(file) for file in files or [path] if os.path.isfile(file))
     limit = None if limit is None else whole_number(limit, "max_episode_steps", 1)
-    job = Job(path, Summary(format), fields, limit, size)
+    job = Job(path, Summary(format.name), fields, limit, size)
     job.inventory.see("files", visible_files(path))
     return job
 
@@ -131,33 +136,42 @@ def _blamed_on(path: str) -> Iterator[None]:
         ) from error
 
 
-def _read(job: Job) -> Generator[Block, None, None]:
+def _read(format: Format, job: Job) -> Generator[Transitions, None, None]:
+    assert format.read is not None
     with _blamed_on(job.path):
-        yield from formats.READERS[job.summary.format](job)
+        yield from format.read(job)
     for note in job.inventory.notes():
         job.note(note)
 
 
-def _some_episodes(blocks: Iterator[Block], keep: Iterator[bool]) -> Iterator[Block]:
-    last, keeping = None, False
+def _some_episodes(blocks: Iterator[Transitions], keep: Iterator[bool]) -> Iterator[Transitions]:
+    last = None
+    keeping = False
     for block in filter(len, blocks):
-        starts = block.first != FOLLOWS
+        starts = block.boundaries != Boundary.UNKNOWN
         if last is not None:
             starts[:1] |= _breaks(last, block.rows(slice(0, 1)))
         starts[1:] |= _breaks(block.rows(slice(0, -1)), block.rows(slice(1, None)))
         chosen = np.array([keeping, *itertools.islice(keep, int(starts.sum()))])
-        last, keeping = block.rows(slice(-1, None)), bool(chosen[-1])
-        first = np.where(starts & (block.first == FOLLOWS), START, block.first)
-        yield replace(block, first=first).rows(chosen[np.cumsum(starts)])
+        last = block.rows(slice(-1, None))
+        keeping = bool(chosen[-1])
+        boundaries = np.where(
+            starts & (block.boundaries == Boundary.UNKNOWN),
+            Boundary.EPISODE_START,
+            block.boundaries,
+        )
+        yield replace(block, boundaries=boundaries).rows(chosen[np.cumsum(starts)])
 
 
-def _breaks(before: Block, after: Block) -> Any:
+def _breaks(before: Transitions, after: Transitions) -> Array:
     ended = before.terminated | before.truncated | ~before.has_next_obs
-    return ended | differ(before.next_obs, after.obs)
+    return np.asarray(ended | differ(before.next_obs, after.obs))
 
 
 @contextmanager
-def _destination(job: Job, first: Block, dest: str, append: bool, force: bool) -> Iterator[Replay]:
+def _destination(
+    job: Job, first: Transitions, dest: str, *, append: bool, force: bool
+) -> Iterator[Replay]:
     if append and has_store(dest):
         with opening.open(dest, commit_every=None) as replay, _dropped_on_failure(replay):
             yield replay
@@ -166,11 +180,8 @@ def _destination(job: Job, first: Block, dest: str, append: bool, force: bool) -
     reward = np.promote_types(first.reward.dtype, np.float32)
     options: dict[str, Any] = {"schema": {"reward": reward}} | job.options
     replacing = force and has_store(dest)
-    target = (
-        os.path.join(os.path.dirname(dest), STAGE_PREFIX + os.urandom(8).hex())
-        if replacing
-        else dest
-    )
+    beside = os.path.join(os.path.dirname(dest), STAGE_PREFIX + os.urandom(8).hex())
+    target = beside if replacing else dest
     with staged(target) as stage, opening.open_staged(stage, **options) as replay:
         replay.metadata = state.copy_of_metadata(job.metadata)
         with _dropped_on_failure(replay):
@@ -191,26 +202,20 @@ def _dropped_on_failure(replay: Replay) -> Iterator[None]:
         raise
 
 
-def _store(replay: Replay, block: Block, summary: Summary, writer: Writer) -> None:
+def _store(replay: Replay, block: Transitions, summary: Summary, writer: Writer) -> None:
     store, count = writer.store, len(block)
-    values = (
-        block.obs,
-        block.action,
-        block.reward,
-        block.next_obs,
-        block.terminated,
-        block.truncated,
-    )
-    streams = np.full(count, whole_number(block.stream, "stream", 0, MAX_STREAMS - 1))
+    values = block.obs, block.action, block.reward, block.next_obs
+    flags = block.terminated, block.truncated
+    streams = np.full(count, whole_number(block.streams, "stream", 0, MAX_STREAMS - 1))
     rows, columns = writer.lay_out(
-        Steps(count, *values, block.extras, streams, has_next_obs=block.has_next_obs)
+        Steps(count, *values, *flags, block.extras, streams, has_next_obs=block.has_next_obs)
     )
-    rows.first[:] = block.first
+    rows.first[:] = block.boundaries
     start = store.log.stop
     writer.append(rows, columns)
     ids = np.arange(start, start + count)
-    if block.priority is not None:
-        given = priorities.checked(block.priority, ids.shape, "priority")
+    if block.priorities is not None:
+        given = priorities.checked(block.priorities, ids.shape, "priority")
         replay._handle.selector.priorities.update(store, ids, given, own=False)
     summary.transitions += count
     summary.episodes += int((~store.log.beginnings(ids[ids >= store.log.start])[1]).sum())

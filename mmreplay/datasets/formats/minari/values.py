@@ -1,0 +1,124 @@
+"""What Minari's storages have in common: JPEG frames, text and infos."""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mmreplay._util.tree import leaves, map_leaves, merge_trees
+from mmreplay._util.values import Array
+from mmreplay.datasets.core.job import Job
+from mmreplay.datasets.core.lazy import Lazy, LazyTree
+from mmreplay.datasets.core.trajectories import is_numeric
+
+# What Minari says of each episode that only repeats its rows.
+EPISODE_BOOKKEEPING = (
+    *("id", "total_steps"),
+    *("rewards_sum", "rewards_mean", "rewards_std", "rewards_min", "rewards_max"),
+)
+
+
+def metadata_file(job: Job, folder: str) -> dict[str, Any]:
+    """The metadata.json of a dataset or of an episode, which need not have one."""
+    if not os.path.lexists(path := f"{folder}/metadata.json"):
+        return {}
+    with open(job.use_file(path), encoding="utf-8-sig") as file:
+        about: dict[str, Any] = json.load(file)
+    return about
+
+
+def jpegs(job: Job, rows: Array | list[bytes], shape: tuple[int, ...]) -> Lazy:
+    from PIL import Image
+
+    job.note("Frames are stored as JPEG, so they differ a little from what was observed.")
+
+    def decode(data: Array | bytes) -> Array:
+        opened = Image.open(io.BytesIO(bytes(data)), formats=["JPEG"])
+        if shape and opened.size != (shape[1], shape[0]):
+            raise job.fail(
+                f"a JPEG frame has the size {opened.size}, and its space the shape {shape}"
+            )
+        return np.asarray(opened).reshape(shape) if shape else np.asarray(opened)
+
+    frame = shape or decode(rows[0]).shape
+    return Lazy(
+        (len(rows), *frame),
+        np.dtype(np.uint8),
+        lambda low, high: np.stack([decode(r) for r in rows[low:high]]),
+    )
+
+
+def without_text(job: Job, tree: object) -> LazyTree:
+    """Text in a Dict space, such as MiniGrid's mission, is left out. Other text is refused."""
+    if isinstance(tree, tuple):
+        return tuple(without_text(job, part) for part in tree)
+    if not isinstance(tree, dict):
+        if not is_numeric(tree):
+            raise job.fail("it has a Text space, and a store holds only numbers")
+        return tree
+    texts = [key for key, part in tree.items() if not any(map(is_numeric, leaves(part)))]
+    if len(texts) == len(tree):
+        raise job.fail("it has a Dict space without numbers, and a store holds only those")
+    if texts:
+        job.note(f"The spaces {texts} are left out: a store holds numbers and no text.")
+    return {key: without_text(job, part) for key, part in tree.items() if key not in texts}
+
+
+def common_infos(episodes: Iterable[tuple[Mapping[str, LazyTree], int]]) -> dict[str, object]:
+    """The infos that are numbers of one shape at every step, each as a tree of its dtypes.
+
+    `episodes` gives each one's infos and number of steps.
+    """
+    common: dict[str, object] | None = None
+    shapes: dict[str, object] = {}
+    for infos, steps in episodes:
+        here = {key: tree for key, tree in infos.items() if _covers(tree, steps)}
+        if common is None:
+            shapes = map_leaves(here, lambda array: array.shape[1:])
+            common = map_leaves(here, lambda array: array.dtype)
+        common = {
+            key: merge_trees([dtypes, here[key]], _promoted)
+            for key, dtypes in common.items()
+            if key in here and map_leaves(here[key], lambda array: array.shape[1:]) == shapes[key]
+        }
+        if not common:
+            break
+    return common or {}
+
+
+def _covers(tree: object, steps: int) -> bool:
+    """Older datasets have no row for the reset, and so do keys that only a step returned."""
+    lengths = {array.shape[:1] if is_numeric(array) else None for array in leaves(tree)}
+    return bool(lengths) and lengths <= {(steps,), (steps + 1,)}
+
+
+def _promoted(pair: list[Any]) -> object:
+    dtype, array = pair
+    return np.promote_types(dtype, array.dtype)
+
+
+def infos_of_steps(
+    job: Job,
+    infos: Mapping[str, LazyTree],
+    dtypes: dict[str, object],
+    steps: int,
+    *,
+    has_dummy_resets: bool = False,
+) -> dict[str, LazyTree]:
+    """The common infos, without the row that came from the reset."""
+
+    def rows(key: str, pair: list[Any]) -> Lazy:
+        dtype, array = pair
+        skip = array.shape[0] - steps
+        if not skip:
+            job.note(f"The info {key!r} has no row for the reset; row t is taken to be step t's.")
+        elif not has_dummy_resets:
+            job.note("Infos are kept as each step returned them, without those of the resets.")
+        shape = (steps, *array.shape[1:])
+        return Lazy(shape, dtype, lambda low, high: array[low + skip : high + skip].astype(dtype))
+
+    return {k: merge_trees([tree, infos[k]], partial(rows, k)) for k, tree in dtypes.items()}
