@@ -59,7 +59,7 @@ class Leaf:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def convert(
-        self, value: Any, rows: tuple[int, ...] = (), keep: Array | None = None, prefix: str = ""
+        self, value: object, rows: tuple[int, ...] = (), keep: Array | None = None, prefix: str = ""
     ) -> Array:
         """Values as they are stored, under leading axes `rows`. Only those in `keep` matter."""
         name = prefix + self.name
@@ -78,14 +78,15 @@ class Leaf:
 Tree: TypeAlias = "Leaf | dict[str, Tree] | tuple[Tree, ...]"
 Schema: TypeAlias = dict[str, Tree]
 Declared: TypeAlias = dict[str, Any]  # like a Schema, with a Field for each leaf, and gaps
+_Spec: TypeAlias = "Field | dict[str, _Spec] | tuple[_Spec, ...]"  # one field of a declaration
 
 
 def transition_bytes(schema: Schema | None) -> int:
-    """Enough for one transition, next_obs included, and never 0."""
+    """An upper bound on the bytes of one transition, next_obs included. It is never 0."""
     return max(1, 2 * sum(leaf.size for leaf in leaves(schema or ())))
 
 
-def match(tree: Tree, value: Any, name: str) -> Iterator[tuple[Leaf, Any]]:
+def match(tree: Tree, value: object, name: str) -> Iterator[tuple[Leaf, object]]:
     """Pairs each leaf with its part of `value`, which must be nested in the same way."""
     if isinstance(tree, Leaf):
         yield tree, value
@@ -112,7 +113,7 @@ def _other_keys(tree: dict[str, Tree], value: object, name: str) -> str:
     return f"{name}: expected a dict with keys {list(tree)}, got {got}"
 
 
-def declare(schema: Any) -> Declared:
+def declare(schema: object) -> Declared:
     """Checks and normalises the `schema` argument of `open`."""
     if not isinstance(schema, Mapping) or not set(schema) <= set(FIELDS):
         got = f"keys {list(schema)}" if isinstance(schema, Mapping) else type(schema).__name__
@@ -122,13 +123,13 @@ def declare(schema: Any) -> Declared:
         raise ArgumentError("schema: reward must be one array, not a dict or tuple")
     if not isinstance(declared.get("extras", {}), dict):
         raise ArgumentError("schema: extras must be a dict")
-    for name in FIELDS[:3]:
+    for name in ("obs", "action", "reward"):
         if any(field.mutable for field in leaves(declared.get(name, ()))):
             raise ArgumentError(f"schema: only extras can be mutable, not {name}")
     return declared
 
 
-def _declare(spec: Any, name: str, level: int) -> Any:
+def _declare(spec: Any, name: str, level: int) -> _Spec:
     _check_nesting(spec, name, level)
     if isinstance(spec, Mapping):
         return {key: _declare(part, f"{name}.{key}", level + 1) for key, part in spec.items()}
@@ -153,7 +154,7 @@ def _declare(spec: Any, name: str, level: int) -> Any:
     )
 
 
-def _is_shape_and_dtype(spec: Any) -> bool:
+def _is_shape_and_dtype(spec: object) -> bool:
     return (
         isinstance(spec, tuple)
         and len(spec) == 2
@@ -163,9 +164,9 @@ def _is_shape_and_dtype(spec: Any) -> bool:
     )
 
 
-def _numeric_dtype(spec: Any, name: str) -> np.dtype[Any]:
+def _numeric_dtype(spec: DTypeLike, name: str) -> np.dtype[np.generic]:
     try:
-        dtype: np.dtype[Any] = np.dtype(spec)
+        dtype: np.dtype[np.generic] = np.dtype(spec)
     except (TypeError, ValueError, SyntaxError):
         raise CastError(f"{name}: {spec!r} is not a dtype") from None
     if dtype.kind not in NUMERIC_KINDS:
@@ -173,7 +174,7 @@ def _numeric_dtype(spec: Any, name: str) -> np.dtype[Any]:
     return np.dtype(dtype.newbyteorder("=").str)
 
 
-def _check_nesting(value: Any, name: str, level: int) -> None:
+def _check_nesting(value: object, name: str, level: int) -> None:
     if level > MAX_NESTING:
         raise ArgumentError(f"{name}: nested more than {MAX_NESTING} deep")
     if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
@@ -190,7 +191,7 @@ def infer(declared: Declared, example: dict[str, Any], batched: bool) -> Schema:
     extras = dict.fromkeys(example["extras"]) | declared.get("extras", {})
     specs = declared | {"reward": reward, "extras": extras}
     return checked(
-        {name: _infer(specs.get(name), example[name], name, batched, 0) for name in FIELDS}
+        {name: _infer(specs.get(name), example[name], name, batched=batched) for name in FIELDS}
     )
 
 
@@ -206,7 +207,7 @@ def warn_of_reward_axis(declared: Declared, schema: Schema | None) -> None:
         )
 
 
-def _infer(spec: Any, value: Any, name: str, batched: bool, level: int) -> Tree:
+def _infer(spec: Any, value: Any, name: str, *, batched: bool, level: int = 0) -> Tree:
     _check_nesting(value, name, level)
     if spec is None and isinstance(value, Mapping):
         spec = dict.fromkeys(value)
@@ -214,8 +215,11 @@ def _infer(spec: Any, value: Any, name: str, batched: bool, level: int) -> Tree:
         spec = (None,) * len(value)
     if isinstance(spec, dict | tuple):
         keys = list(spec) if isinstance(spec, dict) else range(len(spec))
-        list(match(_outline(spec), value, name))
-        parts = [_infer(spec[k], value[k], f"{name}.{k}", batched, level + 1) for k in keys]
+        list(match(_outline(spec), value, name))  # This raises if the value is nested otherwise.
+        parts = [
+            _infer(spec[key], value[key], f"{name}.{key}", batched=batched, level=level + 1)
+            for key in keys
+        ]
         return dict(zip(spec, parts, strict=True)) if isinstance(spec, dict) else tuple(parts)
 
     spec = spec or Field()
@@ -225,11 +229,12 @@ def _infer(spec: Any, value: Any, name: str, batched: bool, level: int) -> Tree:
         value = value[0]
     if spec.dtype is None and dtype == np.float64 and type(value) in (int, float):
         dtype = np.float32
-    shape = array.shape[batched:] if spec.shape is None else spec.shape
+    row_shape = array.shape[1:] if batched else array.shape
+    shape = row_shape if spec.shape is None else spec.shape
     return Leaf(name, shape, _numeric_dtype(dtype, name), spec.mutable)
 
 
-def _outline(spec: dict[str, Any] | tuple[Any, ...]) -> Tree:
+def _outline(spec: Mapping[str, object] | tuple[object, ...]) -> Tree:
     """The top level of a nesting, with anything accepted below it."""
     anything = Leaf("", (), np.dtype(bool))
     return dict.fromkeys(spec, anything) if isinstance(spec, dict) else (anything,) * len(spec)
@@ -259,13 +264,13 @@ def check_declared(declared: Any, tree: Any, name: str = "") -> None:
         if not agrees or (declared.dtype is not None and declared.dtype != tree.dtype):
             raise ArgumentError(f"schema: {name} is declared as {declared}, but stored as {stored}")
         return
-    partial = name in ("", "extras")
+    may_have_gaps = name in ("", "extras")
     keys = set(range(len(declared)) if isinstance(declared, tuple) else ())
-    same_kind = type(declared) is type(tree)
-    if same_kind and isinstance(declared, dict):
+    fits = type(declared) is type(tree)
+    if fits and isinstance(declared, dict):
         keys = set(declared)
-        same_kind = keys <= set(tree)
-    if not same_kind or not (partial or len(declared) == len(tree)):
+        fits = keys <= set(tree)
+    if not fits or not (may_have_gaps or len(declared) == len(tree)):
         stored_names = [leaf.name for leaf in leaves(tree)]
         raise ArgumentError(
             f"schema: {name} has other keys or another nesting than the store, whose own cannot "
@@ -275,7 +280,7 @@ def check_declared(declared: Any, tree: Any, name: str = "") -> None:
         check_declared(declared[key], tree[key], f"{name}.{key}" if name else str(key))
 
 
-def to_json(tree: Any) -> Any:
+def to_json(tree: Any) -> dict[str, object]:
     """A schema or a declaration, as the header holds it."""
     if isinstance(tree, dict):
         return {"dict": {key: to_json(part) for key, part in tree.items()}}
@@ -285,8 +290,8 @@ def to_json(tree: Any) -> Any:
     return {"shape": tree.shape, "dtype": dtype, "mutable": tree.mutable}
 
 
-def declared_from_json(node: Any) -> Declared:
-    def read(node: Any) -> Any:
+def declared_from_json(node: object) -> Declared:
+    def read(node: Any) -> _Spec:
         if "dict" in node:
             return {key: read(part) for key, part in node["dict"].items()}
         if "tuple" in node:
@@ -296,15 +301,15 @@ def declared_from_json(node: Any) -> Declared:
     return declare(read(node))
 
 
-def schema_from_json(node: Any) -> Schema:
-    def fix(spec: Any, name: str) -> Tree:
+def schema_from_json(node: object) -> Schema:
+    def fix(spec: _Spec, name: str) -> Tree:
         if isinstance(spec, dict):
             return {key: fix(part, f"{name}.{key}") for key, part in spec.items()}
         if isinstance(spec, tuple):
             return tuple(fix(part, f"{name}.{i}") for i, part in enumerate(spec))
         if spec.shape is None or spec.dtype is None:
             raise ArgumentError(f"{name} lacks a shape or dtype")
-        return Leaf(name, spec.shape, spec.dtype, spec.mutable)
+        return Leaf(name, spec.shape, np.dtype(spec.dtype), spec.mutable)
 
     declared = declared_from_json(node)
     return checked({name: fix(declared[name], name) for name in FIELDS})

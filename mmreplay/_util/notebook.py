@@ -10,19 +10,22 @@ from typing import Any
 import numpy as np
 
 from mmreplay._util import pictures
+from mmreplay._util.values import Array
 
 SHOWN_ROWS = 8
 MAX_TEXT = 200
 
 
-def store_html(title: str, stats: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
+def store_html(title: str, stats: Mapping[str, Any], metadata: Mapping[str, object]) -> str:
     rows = [("streams", stats["streams"]), ("on disk", f"{stats['disk_bytes']:,} bytes")]
-    rows += [(name, f"{f['dtype']} {tuple(f['shape'])}") for name, f in stats["schema"].items()]
-    rows += [(f"metadata: {k}", json.dumps(v, default=repr)) for k, v in metadata.items()]
+    for name, field in stats["schema"].items():
+        rows.append((name, f"{field['dtype']} {tuple(field['shape'])}"))
+    for key, value in metadata.items():
+        rows.append((f"metadata: {key}", json.dumps(value, default=repr)))
     return _table(title, ([_text(cell) for cell in row] for row in rows))
 
 
-def batch_html(title: str, arrays: Iterable[tuple[str, Any]], rank: int) -> str:
+def batch_html(title: str, arrays: Iterable[tuple[str, Array]], rank: int) -> str:
     """`rank` is the number of axes that count transitions."""
     rows = []
     for name, array in arrays:
@@ -37,16 +40,17 @@ def batch_html(title: str, arrays: Iterable[tuple[str, Any]], rank: int) -> str:
     return _table(title, rows)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     text = str(value)
     return escape(text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "…")
 
 
-def _image(picture: Any) -> str:
+def _image(picture: Array) -> str:
     from PIL import Image
 
-    image, file = Image.fromarray(picture), io.BytesIO()
+    image = Image.fromarray(picture)
     image.thumbnail((512, 128))
+    file = io.BytesIO()
     image.save(file, "png")
     return f'<img alt="" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"> '
 

@@ -5,15 +5,16 @@ import math
 import pickle
 import pickletools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from mmreplay._util.values import Array
 from mmreplay.errors import FormatError
 
+_Value = TypeVar("_Value", bound=Sized)
 _MAX_NESTING = 16
 _MAX_REPEATS = 100_000
 _TRUNCATED = "it is truncated"
@@ -42,7 +43,7 @@ class StandIn:
 
     module = ""
     kind = ""
-    state: Any = None
+    state: object = None
 
     def __init__(self, *_: object, **__: object) -> None:
         pass
@@ -50,7 +51,7 @@ class StandIn:
     def __call__(self, *_: object) -> "StandIn":
         return StandIn()
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
     def __setitem__(self, key: object, value: object) -> None:
@@ -85,13 +86,13 @@ class _Allowance:
     def __init__(self, size: int) -> None:
         self._left = size
 
-    def spend(self, value: Any) -> Any:
+    def spend(self, value: _Value) -> _Value:
         self._left -= len(value)
         if self._left < 0:
             raise ValueError("it unpacks to more than it holds")
         return value
 
-    def as_bytes(self, data: Any) -> Any:
+    def as_bytes(self, data: str | bytes) -> bytes:
         """Python 2, and protocols before 3, give bytes as text."""
         return self.spend(data).encode("latin1") if isinstance(data, str) else data
 
@@ -99,7 +100,7 @@ class _Allowance:
 class _Array:
     """Stands in for np.ndarray, and takes no more memory than the file really holds."""
 
-    value: Any = None  # an array; or the flat list of an array of objects
+    value: Array | list[object] | None = None  # An array of objects comes as a flat list.
 
     def __init__(self, allowance: _Allowance) -> None:
         self._allowance = allowance
@@ -114,7 +115,11 @@ class _Array:
 
 
 def _from_buffer(
-    data: Any, dtype: _Dtype, shape: Any = (), order: Any = "C", axes: Any = None
+    data: bytes,
+    dtype: _Dtype,
+    shape: tuple[int, ...] = (),
+    order: Any = "C",
+    axes: tuple[int, ...] | None = None,
 ) -> Array:
     if dtype.dtype is None:
         raise ValueError("it holds an array of an unusual type, and only numbers are read")
@@ -128,8 +133,8 @@ def _from_buffer(
     return values.reshape(shape, order=order)
 
 
-def _allow_list(allowance: _Allowance) -> dict[str, Callable[..., Any]]:
-    def scalar(dtype: _Dtype, data: Any) -> Any:
+def _allow_list(allowance: _Allowance) -> dict[str, Callable[..., object]]:
+    def scalar(dtype: _Dtype, data: str | bytes) -> object:
         return _from_buffer(allowance.spend(allowance.as_bytes(data)), dtype)[()]
 
     return {
@@ -151,12 +156,13 @@ def _stand_in_of(kind: object, *_: object) -> StandIn:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], size: int, stand_ins: bool) -> None:
+    def __init__(self, file: IO[bytes], size: int, *, stand_ins: bool) -> None:
         super().__init__(file, encoding="latin1")
         # Twice, because a scalar of an old protocol is copied to bytes and then out of them.
-        self._allowed, self._stand_ins = _allow_list(_Allowance(2 * size)), stand_ins
+        self._allowed = _allow_list(_Allowance(2 * size))
+        self._stand_ins = stand_ins
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
         """What it returns is a throwaway, because a pickle can set attributes on it."""
         module = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
         full_name = f"{module}.{name}"
@@ -169,14 +175,14 @@ class _Unpickler(pickle.Unpickler):
         raise ValueError(f"it refers to {full_name!r}, which is not on the allow-list")
 
 
-def load(file: IO[bytes], path: str, stand_ins: bool = False) -> Any:
+def load(file: IO[bytes], path: str, *, stand_ins: bool = False) -> Any:
     """Arrays and plain values, from Python 2 or 3; with `stand_ins`, a StandIn for all else."""
     try:
         start = file.tell()
         _skim(file)
         size = file.tell() - start
         file.seek(start)
-        return plain(_Unpickler(file, size, stand_ins).load())
+        return plain(_Unpickler(file, size, stand_ins=stand_ins).load())
     except OSError:
         raise
     except Exception as error:  # a malformed pickle can raise nearly anything
@@ -213,7 +219,7 @@ def _skim(file: IO[bytes]) -> None:
 
 
 def _skip(file: IO[bytes], length: int) -> None:
-    """By reading, since a seek can pass the end of a file or turn off a zip's checksum."""
+    """Skips by reading, since a seek can pass the end of a file or turn off a zip's checksum."""
     while length:
         piece = file.read(min(length, 1 << 20))
         if not piece:
@@ -221,14 +227,14 @@ def _skip(file: IO[bytes], length: int) -> None:
         length -= len(piece)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Puts arrays in place of their stand-ins, within dicts. Lists are left as they are."""
     if isinstance(value, _Array):
         return value.value
     seen: set[int] = set()
     repeats = 0
 
-    def visit(node: Any, level: int) -> None:
+    def visit(node: object, level: int) -> None:
         """Shared dicts and tuples can make a tiny file a vast tree for whoever walks it."""
         nonlocal repeats
         if not isinstance(node, dict | tuple):

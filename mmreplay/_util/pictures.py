@@ -31,7 +31,8 @@ def _as_bytes(values: Array) -> Array:
     real = (abs(values) if values.dtype.kind == "c" else values).astype(np.float64)
     finite = real[np.isfinite(real)]
     low, high = (finite.min(), finite.max()) if finite.size else (0.0, 1.0)
-    low, high = (0.0, 1.0) if low >= 0 and high <= 1 else (low, high)
+    if low >= 0 and high <= 1:
+        low, high = 0.0, 1.0
     scaled: Array = np.nan_to_num((real - low) / (high - low or 1)).clip(0, 1) * 255
     return scaled.round().astype(np.uint8)
 
@@ -52,9 +53,11 @@ def _picture(frame: Array) -> Array:
 def side_by_side(pictures: list[Array], gap: int = 2) -> Array:
     if len(pictures) == 1:
         return pictures[0]
-    height, width = max(map(len, pictures)), sum(p.shape[1] + gap for p in pictures) - gap
-    joined, at = np.full((height, width, 3), 128, np.uint8), 0
+    height = max(map(len, pictures))
+    width = sum(picture.shape[1] + gap for picture in pictures) - gap
+    joined = np.full((height, width, 3), 128, np.uint8)
+    left = 0
     for picture in pictures:
-        joined[: len(picture), at : at + picture.shape[1]] = np.atleast_3d(picture)
-        at += picture.shape[1] + gap
+        joined[: len(picture), left : left + picture.shape[1]] = np.atleast_3d(picture)
+        left += picture.shape[1] + gap
     return joined

@@ -28,7 +28,8 @@ class Prefetch(Generic[Item]):
                 "source: expected an iterable, or a function such as "
                 f"lambda: replay.sample(32), got {source!r}"
             )
-        self._make, self._process = source, os.getpid()
+        self._make = source
+        self._process = os.getpid()
         self._thread = ThreadPoolExecutor(1, "mmreplay-prefetch")
         self._coming = deque(self._thread.submit(source) for _ in range(depth))
 

@@ -2,15 +2,21 @@
 
 import binascii
 import json
-from collections.abc import ItemsView
-from typing import Any
+from collections.abc import ItemsView, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mmreplay.errors import ArgumentError, CastError, DamageError
 
+# The names are quoted in this module because NumPy loads `random` only when it is first used.
+Seed: TypeAlias = (
+    "int | np.integer | Sequence[int] | np.random.SeedSequence | np.random.Generator"
+    " | np.random.RandomState | None"
+)
 
-def new_generator(seed: Any, name: str = "seed") -> "np.random.Generator":
+
+def new_generator(seed: Seed, name: str = "seed") -> "np.random.Generator":
     """A PCG64 generator of our own, whatever kind of seed is given."""
     if isinstance(seed, np.random.Generator | np.random.RandomState):
         seed = int.from_bytes(seed.bytes(16))
@@ -20,7 +26,7 @@ def new_generator(seed: Any, name: str = "seed") -> "np.random.Generator":
         raise ArgumentError(f"{name}: expected a non-negative integer, got {seed!r}") from error
 
 
-def as_generator(rng: Any) -> "np.random.Generator":
+def as_generator(rng: Seed) -> "np.random.Generator":
     return rng if isinstance(rng, np.random.Generator) else new_generator(rng, "rng")
 
 
@@ -30,7 +36,7 @@ def child_generator(parent: "np.random.Generator", number: int) -> "np.random.Ge
     return new_generator([state["state"], state["inc"], number])
 
 
-def generator_to_json(rng: "np.random.Generator") -> list[Any]:
+def generator_to_json(rng: "np.random.Generator") -> list[str]:
     state = rng.bit_generator.state
     words = state["state"]["state"], state["state"]["inc"], state["has_uint32"], state["uinteger"]
     return [f"{word:x}" for word in words]
@@ -51,7 +57,7 @@ def generator_from_json(node: Any, path: str) -> "np.random.Generator":
     return rng
 
 
-def copy_of_metadata(metadata: Any) -> dict[str, Any]:
+def copy_of_metadata(metadata: object) -> dict[str, Any]:
     """The metadata as it will read back. NumPy values become plain ones, and tuples lists."""
     if not isinstance(metadata, dict):
         raise CastError(f"metadata: expected a dict, got {type(metadata).__name__}")
@@ -63,13 +69,13 @@ def copy_of_metadata(metadata: Any) -> dict[str, Any]:
     return copy
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def _check_keys(value: Any, level: int = 0) -> None:
+def _check_keys(value: object, level: int = 0) -> None:
     if level > 64:
         raise ValueError("it is nested more than 64 deep")
     if isinstance(value, dict):
@@ -77,26 +83,25 @@ def _check_keys(value: Any, level: int = 0) -> None:
             if not isinstance(key, str):
                 raise TypeError(f"the key {key!r} is not a string")
         value = list(value.values())
-    for part in value if isinstance(value, list | tuple) else ():
-        _check_keys(part, level + 1)
+    if isinstance(value, list | tuple):
+        for part in value:
+            _check_keys(part, level + 1)
 
 
-def notes_to_json(node: Any) -> Any:
+def notes_to_json(node: object) -> object:
     """Notes are JSON values and arrays, which an adapter keeps apart from the user's metadata."""
     if isinstance(node, np.ndarray):
         data = binascii.b2a_base64(node.tobytes(), newline=False).decode()
         return {"base64": data, "dtype": node.dtype.str, "shape": list(node.shape)}
     if isinstance(node, dict):
         return {key: notes_to_json(part) for key, part in node.items()}
-    return (
-        [notes_to_json(part) for part in node]
-        if isinstance(node, list | tuple | ItemsView)
-        else node
-    )
+    if isinstance(node, list | tuple | ItemsView):
+        return [notes_to_json(part) for part in node]
+    return node
 
 
 def notes_from_json(node: Any, path: str) -> dict[str, Any]:
-    def read(node: Any) -> Any:
+    def read(node: object) -> object:
         if isinstance(node, dict) and "base64" in node:
             data = binascii.a2b_base64(node["base64"])
             return np.frombuffer(data, node["dtype"]).reshape(node["shape"])
