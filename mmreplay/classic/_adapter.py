@@ -1,15 +1,17 @@
 """What the classic classes share."""
 
-import os
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 
 from mmreplay import opening
-from mmreplay._util.values import Array, Ids, as_array, cast, whole_number
+from mmreplay._util.state import Seed
+from mmreplay._util.values import Array, Ids, PathLike, as_array, cast, whole_number
 from mmreplay.errors import ArgumentError
 
-Path = str | os.PathLike[str] | None
+Path = PathLike | None
+Shape = int | Iterable[int]
 FLOAT64 = np.dtype(np.float64)
 _AS_THEY_ARE = {(float, "d"), (np.float64, "d"), (bool, "?"), (np.float32, "f")}
 
@@ -21,7 +23,7 @@ class Adapter:
     changes them right after the call that they describe.
     """
 
-    def __init__(self, kind: str, path: Path, seed: Any, capacity: int, **options: Any) -> None:
+    def __init__(self, kind: str, path: Path, seed: Seed, capacity: int, **options: Any) -> None:
         if path is not None:
             _require_kind(path, kind)
         self.replay = opening.open(path, capacity=capacity, seed=seed, **options)
@@ -30,7 +32,7 @@ class Adapter:
         self._notes["classic"] = kind
 
     def _distinct_ids(self, count: int) -> Ids:
-        """Drawn uniformly from all rows held. The caller holds the lock."""
+        """Draws uniformly from all rows held. The caller holds the lock."""
         held = self.replay.ids
         return held.start + self._handle.rng.choice(len(held), count, replace=False)
 
@@ -45,7 +47,7 @@ class Adapter:
         self.close()
 
 
-def _require_kind(path: Any, kind: str) -> None:
+def _require_kind(path: PathLike, kind: str) -> None:
     """Looks as a reader, because a writer would already apply its capacity."""
     try:
         existing = opening.open(path, "r")
@@ -58,11 +60,12 @@ def _require_kind(path: Any, kind: str) -> None:
             raise ArgumentError(f"{existing.path} was written by {maker}, not by classic.{kind}")
 
 
-def shape_of(shape: Any, name: str) -> tuple[int, ...]:
-    return tuple(whole_number(n, name, 1) for n in (shape if np.iterable(shape) else [shape]))
+def shape_of(shape: Shape, name: str) -> tuple[int, ...]:
+    lengths = shape if np.iterable(shape) else [shape]
+    return tuple(whole_number(length, name, 1) for length in lengths)
 
 
-def flat(value: Any, size: int, name: str, dtype: np.dtype[Any] = FLOAT64) -> Array:
+def flat(value: object, size: int, name: str, dtype: np.dtype[np.generic] = FLOAT64) -> Array:
     """`size` values in any shape, as one row."""
     array = as_array(value, name)
     if array.size != size:
@@ -70,10 +73,10 @@ def flat(value: Any, size: int, name: str, dtype: np.dtype[Any] = FLOAT64) -> Ar
     return cast(array, dtype, name).reshape(size)
 
 
-def single(value: Any, name: str, dtype: np.dtype[Any] = FLOAT64) -> Any:
+def single(value: object, name: str, dtype: np.dtype[np.generic] = FLOAT64) -> Any:
     """One value of `dtype`, from a scalar or from an array that holds just one."""
-    if (type(value), dtype.char) in _AS_THEY_ARE or (
-        type(value) is int and dtype.char == "B" and 0 <= value < 256
-    ):
+    if (type(value), dtype.char) in _AS_THEY_ARE:
+        return value
+    if type(value) is int and dtype.char == "B" and 0 <= value < 256:
         return value
     return flat(value, 1, name, dtype)[0]

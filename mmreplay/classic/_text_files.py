@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import IO
 
 import numpy as np
 
@@ -28,15 +28,7 @@ def save(
             with open(draft, "xb") as file:
                 with zipfile.ZipFile(file, "w") as archive:
                     for leaf in leaves:
-                        with archive.open(f"{leaf.name}.npy", "w", force_zip64=True) as member:
-                            header = {
-                                "descr": leaf.dtype.str,
-                                "fortran_order": False,
-                                "shape": (count, *leaf.shape),
-                            }
-                            np.lib.format.write_array_header_1_0(member, header)
-                            for block in blocks(leaf.name):
-                                member.write(block.tobytes())
+                        _write_array(archive, leaf, count, blocks(leaf.name))
                 file.flush()
                 sync_file(file.fileno())
             os.rename(draft, path)
@@ -45,6 +37,14 @@ def save(
                 os.unlink(draft)
             raise
         sync_folder(folder)
+
+
+def _write_array(archive: zipfile.ZipFile, leaf: Leaf, count: int, blocks: Iterable[Array]) -> None:
+    header = {"descr": leaf.dtype.str, "fortran_order": False, "shape": (count, *leaf.shape)}
+    with archive.open(f"{leaf.name}.npy", "w", force_zip64=True) as member:
+        np.lib.format.write_array_header_1_0(member, header)
+        for block in blocks:
+            member.write(block.tobytes())
 
 
 def load(path: str, leaves: Iterable[Leaf]) -> dict[str, Array]:
@@ -65,7 +65,7 @@ def load(path: str, leaves: Iterable[Leaf]) -> dict[str, Array]:
     }
 
 
-def _read_npz(file: Any, path: str, names: Iterable[str]) -> dict[str, Any]:
+def _read_npz(file: IO[bytes], path: str, names: Iterable[str]) -> dict[str, Array]:
     try:
         with np.load(file, allow_pickle=False) as archive:
             return {name: archive[name] for name in names if name in archive.files}

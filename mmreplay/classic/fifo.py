@@ -1,10 +1,12 @@
 """A first-in, first-out list of [state, action, reward, next_state, done]."""
 
 import math
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from mmreplay._util.state import Seed
 from mmreplay._util.values import Array, as_array, whole_number
 from mmreplay.classic._adapter import FLOAT64, Adapter, Path, flat
 from mmreplay.errors import ArgumentError, CastError, EmptyError
@@ -13,6 +15,7 @@ from mmreplay.schema import Field
 __all__ = ["Memory"]
 
 _PARTS = ("state", "action", "reward", "next_state", "done")
+_UINT8 = np.dtype(np.uint8)
 
 
 class Memory(Adapter):
@@ -22,7 +25,7 @@ class Memory(Adapter):
     """
 
     def __init__(
-        self, memory_size: int, act_dim: int, obs_dim: int, *, path: Path = None, seed: Any = None
+        self, memory_size: int, act_dim: int, obs_dim: int, *, path: Path = None, seed: Seed = None
     ) -> None:
         self.memory_size = whole_number(memory_size, "memory_size", 1)
         self.act_dim = whole_number(act_dim, "act_dim", 1)
@@ -31,34 +34,35 @@ class Memory(Adapter):
         schema = {"obs": Field((self.obs_dim,)), "action": action, "reward": FLOAT64}
         super().__init__("fifo.Memory", path, seed, self.memory_size, schema=schema)
 
-    def add(self, experience: Any) -> None:
-        if not np.iterable(experience) or len(experience := list(experience)) != len(_PARTS):
+    def add(self, experience: Iterable[ArrayLike]) -> None:
+        values = list(experience) if np.iterable(experience) else []
+        if len(values) != len(_PARTS):
             raise ArgumentError(f"experience: expected [{', '.join(_PARTS)}]")
-        parts = [_exact(value, name) for value, name in zip(experience, _PARTS, strict=True)]
+        parts = [_exact(value, name) for value, name in zip(values, _PARTS, strict=True)]
+        state, action, reward, next_state, done = parts
         with self._handle.lock:
             seen = self._notes.get("dtypes") or [part.dtype.str for part in parts]
             shapes = self._notes.get("shapes") or [
-                (self.act_dim,) if self.act_dim > 1 else parts[i].shape for i in (1, 2, 4)
+                (self.act_dim,) if self.act_dim > 1 else part.shape
+                for part in (action, reward, done)
             ]
-            states = (
-                np.dtype(np.uint8)
-                if self._notes.get("bytes", parts[0].dtype == np.uint8)
-                else FLOAT64
-            )
-            state, next_state = (flat(parts[i], self.obs_dim, _PARTS[i], states) for i in (0, 3))
-            action, rewards, dones = (
-                self._shaped(parts[i], shape, _PARTS[i])
-                for i, shape in zip((1, 2, 4), shapes, strict=True)
-            )
-            reward = parts[2].item() if parts[2].size == 1 else rewards.mean()
+            action_shape, reward_shape, done_shape = shapes
+            has_byte_states = self._notes.get("bytes", state.dtype == _UINT8)
+            state_dtype = _UINT8 if has_byte_states else FLOAT64
+            state = flat(state, self.obs_dim, "state", state_dtype)
+            next_state = flat(next_state, self.obs_dim, "next_state", state_dtype)
+            action = self._shaped(action, action_shape, "action")
+            rewards = self._shaped(reward, reward_shape, "reward")
+            dones = self._shaped(done, done_shape, "done")
+            mean = reward.item() if reward.size == 1 else rewards.mean()
             extras = {"rewards": rewards, "dones": dones}
-            self.replay.add(state, action, reward, next_state, bool(dones.all()), extras=extras)
+            self.replay.add(state, action, mean, next_state, bool(dones.all()), extras=extras)
             dtypes = [
-                np.promote_types(a, part.dtype).str for a, part in zip(seen, parts, strict=True)
+                np.promote_types(old, part.dtype).str for old, part in zip(seen, parts, strict=True)
             ]
-            self._notes.update(dtypes=dtypes, shapes=shapes, bytes=states != FLOAT64)
+            self._notes.update(dtypes=dtypes, shapes=shapes, bytes=state_dtype == _UINT8)
 
-    def _shaped(self, part: Array, shape: Any, name: str) -> Array:
+    def _shaped(self, part: Array, shape: Sequence[int], name: str) -> Array:
         if self.act_dim > 1 and part.size == 1 and name != "action":
             return np.full(shape, flat(part, 1, name)[0])
         return flat(part, math.prod(shape), name).reshape(shape)
@@ -71,16 +75,10 @@ class Memory(Adapter):
             if count > len(held):
                 raise EmptyError(f"cannot select {count} of the {len(held)} rows held")
             batch = self.replay.get(self._distinct_ids(count))
-            parts = (
-                batch.obs,
-                batch.action,
-                batch.extras["rewards"],
-                batch.next_obs,
-                batch.extras["dones"],
-            )
-            return [
-                p.astype(d, copy=False) for p, d in zip(parts, self._notes["dtypes"], strict=True)
-            ]
+            extras = batch.extras
+            parts = batch.obs, batch.action, extras["rewards"], batch.next_obs, extras["dones"]
+            pairs = zip(parts, self._notes["dtypes"], strict=True)
+            return [part.astype(dtype, copy=False) for part, dtype in pairs]
 
     def clear_memory(self) -> None:
         self.replay.clear()
@@ -93,7 +91,7 @@ class Memory(Adapter):
         return len(self.replay)
 
 
-def _exact(value: Any, name: str) -> Array:
+def _exact(value: ArrayLike, name: str) -> Array:
     array = as_array(value, name)
     wide = array.dtype.kind in "iu" and array.dtype.itemsize == 8 and array.size
     if wide and not -(2**53) <= int(array.min()) <= int(array.max()) <= 2**53:

@@ -3,17 +3,20 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from mmreplay._util.state import Seed
 from mmreplay._util.values import Array, Ids, whole_number
-from mmreplay.classic._adapter import Adapter, Path, shape_of, single
+from mmreplay.classic._adapter import Adapter, Path, Shape, shape_of, single
 from mmreplay.errors import ArgumentError, EmptyError, OutOfRangeError
 from mmreplay.sampling.options import MAX_HISTORY
 from mmreplay.schema import Field, Leaf, declare
 
 __all__ = ["ReplayMemory"]
 
-_ACTION, _REWARD, _FLAG = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(bool)
+_ACTION = np.dtype(np.uint8)
+_REWARD = np.dtype(np.float32)
+_FLAG = np.dtype(bool)
 
 
 class ReplayMemory(Adapter):
@@ -21,13 +24,13 @@ class ReplayMemory(Adapter):
 
     def __init__(
         self,
-        input_shape: Any,
+        input_shape: Shape,
         input_dtype: DTypeLike,
         capacity: int,
         frame_history: int,
         *,
         path: Path = None,
-        seed: Any = None,
+        seed: Seed = None,
     ) -> None:
         self.capacity = whole_number(capacity, "capacity", 1)
         self.frame_history = whole_number(frame_history, "frame_history", 1, MAX_HISTORY)
@@ -38,24 +41,28 @@ class ReplayMemory(Adapter):
             "masked.ReplayMemory", path, seed, self.capacity, schema=schema, stack=None
         )
 
-    def append(self, S1: Any, A: Any, R: Any, S2: Any, T: Any) -> None:
+    def append(
+        self, S1: ArrayLike, A: ArrayLike, R: ArrayLike, S2: ArrayLike | None, T: ArrayLike
+    ) -> None:
         """A step's successor is the next `S1`. `S2` counts only at a terminal step."""
-        step = self._screen.convert(S1), single(A, "A", _ACTION), single(R, "R", _REWARD)
+        screen = self._screen.convert(S1)
+        action = single(A, "A", _ACTION)
+        reward = single(R, "R", _REWARD)
         terminal = single(T, "T", _FLAG)
         with self._handle.lock:
             waiting = self._notes.get("waiting")
             if waiting is not None:
-                screen, action, reward = waiting
-                self.replay.add(screen, action, reward, step[0], False)
+                last_screen, last_action, last_reward = waiting
+                self.replay.add(last_screen, last_action, last_reward, screen, False)
                 self._notes["waiting"] = None
             if terminal:
-                self.replay.add(*step, self._final_screen(S2), True)
+                self.replay.add(screen, action, reward, self._final_screen(S2), True)
             else:
                 if waiting is None:
                     self._handle.write(lambda _: None)  # fails as any other write would
-                self._notes["waiting"] = [step[0].copy(), int(step[1]), float(step[2])]
+                self._notes["waiting"] = [screen.copy(), int(action), float(reward)]
 
-    def _final_screen(self, screen: Any) -> Array | None:
+    def _final_screen(self, screen: ArrayLike | None) -> Array | None:
         try:
             return self._screen.convert(screen)
         except ArgumentError:
@@ -78,7 +85,8 @@ class ReplayMemory(Adapter):
 
     def _readable(self) -> range:
         """The steps whose history has not been overwritten, and whose successor has come."""
-        oldest, added = self._appended - self.size(), self.replay.added
+        oldest = self._appended - self.size()
+        added = self.replay.added
         whole = oldest + self.frame_history - 1
         if oldest:
             starts = self.replay.column("is_first", range(oldest, min(whole, added))).tolist()
@@ -94,11 +102,8 @@ class ReplayMemory(Adapter):
             if not 0 <= slot < self.capacity or step <= newest - self.size():
                 raise OutOfRangeError(f"index: slot {slot} holds no step")
             if step not in self._readable():
-                why = (
-                    "successor has not come"
-                    if step == self.replay.added
-                    else "history is overwritten"
-                )
+                is_waiting = step == self.replay.added
+                why = "successor has not come" if is_waiting else "history is overwritten"
                 raise OutOfRangeError(f"index: the step in slot {slot} cannot be read: its {why}")
             return tuple(part[0] for part in self._read(np.array([step])))
 
@@ -116,6 +121,7 @@ class ReplayMemory(Adapter):
         mask = batch.history_mask.astype(np.float32)
         mask2 = np.ones_like(mask)
         mask2[:, :-1] = mask[:, 1:]
-        last = (0, *range(2, batch.obs.ndim), 1)
-        before, after = batch.obs.transpose(last), batch.next_obs.transpose(last)
+        history_last = (0, *range(2, batch.obs.ndim), 1)
+        before = batch.obs.transpose(history_last)
+        after = batch.next_obs.transpose(history_last)
         return before, batch.action, batch.reward, after, batch.terminated, mask, mask2

@@ -1,10 +1,11 @@
 """An on-policy buffer that fills once, is read, and is emptied."""
 
 import warnings
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from mmreplay._util.state import Seed
 from mmreplay._util.values import Array, whole_number
 from mmreplay.classic._adapter import FLOAT64, Adapter, Path, flat, single
 
@@ -15,7 +16,7 @@ _EXTRAS = ("v", "v_next", "max_v_next", "logprob", "done")
 
 class ReplayBuffer(Adapter):
     def __init__(
-        self, max_len: int, obs_dim: int, action_dim: int, *, path: Path = None, seed: Any = None
+        self, max_len: int, obs_dim: int, action_dim: int, *, path: Path = None, seed: Seed = None
     ) -> None:
         self.max_len = whole_number(max_len, "max_len", 1)
         self._obs_dim = whole_number(obs_dim, "obs_dim", 1)
@@ -39,15 +40,15 @@ class ReplayBuffer(Adapter):
 
     def add_entry(
         self,
-        state: Any,
-        next_state: Any,
-        action: Any,
-        v: Any,
-        v_next: Any,
-        max_v_next: Any,
-        logprob: Any,
-        reward: Any,
-        done: Any,
+        state: ArrayLike,
+        next_state: ArrayLike,
+        action: ArrayLike,
+        v: ArrayLike,
+        v_next: ArrayLike,
+        max_v_next: ArrayLike,
+        logprob: ArrayLike,
+        reward: ArrayLike,
+        done: ArrayLike,
     ) -> None:
         """When the buffer is full the entry is dropped, with a warning the first time."""
         values = zip(_EXTRAS, (v, v_next, max_v_next, logprob, done), strict=True)
@@ -74,14 +75,16 @@ class ReplayBuffer(Adapter):
     def sample(self, num_samples: int) -> tuple[Array, ...]:
         """(states, next_states, actions, vs, next_vs, max_next_vs, logprobs, rewards, dones).
 
-        Of distinct rows; or of all rows in order, if no more than `num_samples` are held.
+        The rows are distinct. If no more than `num_samples` are held, all come back in order.
         """
         count = whole_number(num_samples, "num_samples", 0)
         with self._handle.lock:
             held = self.replay.ids
             if not held:
-                widths = (self._obs_dim,), (self._obs_dim,), (self._action_dim,), *[()] * 6
-                return tuple(np.empty((0, *width)) for width in widths)
+                widths = self._obs_dim, self._obs_dim, self._action_dim
+                vectors = [np.empty((0, width)) for width in widths]
+                scalars = [np.empty(0) for _ in ("reward", *_EXTRAS)]
+                return (*vectors, *scalars)
             batch = self.replay.get(self._distinct_ids(count) if count < len(held) else held)
         *values, dones = (batch.extras[name] for name in _EXTRAS)
         return batch.obs, batch.next_obs, batch.action, *values, batch.reward, dones

@@ -4,12 +4,13 @@ import os
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mmreplay import kernel
-from mmreplay._util.values import Array, absolute_path, one_of, real_number, whole_number
+from mmreplay._util.state import Seed
+from mmreplay._util.values import Array, PathLike, absolute_path, one_of, real_number, whole_number
 from mmreplay.classic import _text_files
 from mmreplay.classic._adapter import Adapter, Path, single
 from mmreplay.errors import ArgumentError, EmptyError
@@ -20,7 +21,8 @@ from mmreplay.storage.writer import Writer
 __all__ = ["ReplayMemory"]
 
 _HALF = np.dtype(np.float16)
-_BLOCK_BYTES, _BLOCK_ROWS = 16 << 20, 1 << 16
+_BLOCK_BYTES = 16 << 20
+_BLOCK_ROWS = 1 << 16
 
 
 class ReplayMemory(Adapter):
@@ -30,8 +32,10 @@ class ReplayMemory(Adapter):
     unknown next_obs, and its terminal flag as `truncated`; so nothing ever draws it.
     """
 
-    def __init__(self, args: Any, agent_mode: str, *, path: Path = None, seed: Any = None) -> None:
-        def setting(name: str) -> Any:
+    def __init__(
+        self, args: object, agent_mode: str, *, path: Path = None, seed: Seed = None
+    ) -> None:
+        def setting(name: str) -> object:
             if not hasattr(args, name):
                 raise ArgumentError(f"args: expected an attribute {name}")
             return getattr(args, name)
@@ -43,20 +47,17 @@ class ReplayMemory(Adapter):
             shape = number("num_words"), number("word_dim", 0) + 2
         else:
             shape = number("context_len"), number("word_dim", 0) + number("dis_dim", 0) + 2
-        self.size, self.batch_size = number("replay_size"), number("batch_size")
+        self.size = number("replay_size")
+        self.batch_size = number("batch_size")
         self.priority = bool(setting("priority"))
         self.positive_rate = real_number(setting("positive_rate"), "args.positive_rate", 0.0, 1.0)
-        to_load = (
-            absolute_path(setting("save_replay_name"), "args.save_replay_name")
-            if setting("load_replay")
-            else None
-        )
-        self._action, self._reward, self._state, self._terminal = self._leaves = (
-            Leaf("actions", (), np.dtype(np.uint8)),
-            Leaf("rewards", (), _HALF),
-            Leaf("states", shape, _HALF),
-            Leaf("terminals", (), np.dtype(bool)),
-        )
+        to_load = None
+        if setting("load_replay"):
+            to_load = absolute_path(setting("save_replay_name"), "args.save_replay_name")
+        self._action = Leaf("actions", (), np.dtype(np.uint8))
+        self._state = Leaf("states", shape, _HALF)
+        self._terminal = Leaf("terminals", (), np.dtype(bool))
+        self._leaves = self._action, Leaf("rewards", (), _HALF), self._state, self._terminal
         schema = {"obs": (shape, _HALF), "action": ((), np.uint8), "reward": ((), _HALF)}
         super().__init__("text.ReplayMemory", path, seed, self.size, schema=schema, stack=None)
         self._kinds = kernel.Tree(), kernel.Tree()  # mass 1 for positive rewards; for the others
@@ -80,16 +81,14 @@ class ReplayMemory(Adapter):
     def current(self) -> int:
         return int(self.replay.added - self._notes.get("first", 0)) % self.size
 
-    def add(self, action: Any, reward: Any, state: Any, terminal: Any) -> None:
+    def add(
+        self, action: ArrayLike, reward: ArrayLike, state: ArrayLike, terminal: ArrayLike
+    ) -> None:
         """`state` is the one after the action."""
-        action, reward = (
-            single(action, "action", self._action.dtype),
-            single(reward, "reward", _HALF),
-        )
-        state, terminal = (
-            self._state.convert(state),
-            single(terminal, "terminal", self._terminal.dtype),
-        )
+        action = single(action, "action", self._action.dtype)
+        reward = single(reward, "reward", _HALF)
+        state = self._state.convert(state)
+        terminal = single(terminal, "terminal", self._terminal.dtype)
         with self._handle.lock:
             before = self._state_before()
             if before is None:
@@ -114,9 +113,9 @@ class ReplayMemory(Adapter):
         if name == "states":
             states: Array = np.where(batch.has_next_obs[:, None, None], batch.next_obs, batch.obs)
             return states
-        found: Array = (
-            batch.terminated | batch.truncated if name == "terminals" else getattr(batch, name[:-1])
-        )
+        if name == "terminals":
+            return batch.terminated | batch.truncated
+        found: Array = batch.action if name == "actions" else batch.reward
         return found
 
     def reset(self) -> None:
@@ -144,13 +143,8 @@ class ReplayMemory(Adapter):
             counts = zip(self._kinds, (wanted, self.batch_size - wanted), strict=True)
             ids = np.concatenate([tree.find(rng.random(n)) for tree, n in counts if n])
             batch = self.replay.get(rng.permutation(ids))
-        return (
-            batch.obs.astype(np.float64),
-            batch.action,
-            batch.reward,
-            batch.next_obs,
-            batch.terminated,
-        )
+        prestates = batch.obs.astype(np.float64)
+        return prestates, batch.action, batch.reward, batch.next_obs, batch.terminated
 
     def _index(self) -> None:
         """Files the new rows under their kinds. The oldest row's predecessor has left."""
@@ -160,13 +154,12 @@ class ReplayMemory(Adapter):
             tree.cover(start, held.stop, 0.0)
         for at in range(max(start, self._indexed), held.stop, _BLOCK_ROWS):
             batch = self.replay.get(range(at, min(at + _BLOCK_ROWS, held.stop)), fields="reward")
-            for tree, kind in zip(
-                self._kinds, (batch.reward > 0, ~(batch.reward > 0)), strict=True
-            ):
+            is_positive = batch.reward > 0
+            for tree, kind in zip(self._kinds, (is_positive, ~is_positive), strict=True):
                 tree.set(batch.ids, (kind & batch.has_next_obs).astype(np.float32), False)
         self._indexed = held.stop
 
-    def save(self, fname: str | os.PathLike[str], size: int) -> None:
+    def save(self, fname: PathLike, size: int) -> None:
         """Writes the oldest `size` rows to one .npz file of exactly this name, atomically."""
         with self._handle.lock:
             ids = self.replay.ids[: whole_number(size, "size", 0)]
@@ -177,7 +170,7 @@ class ReplayMemory(Adapter):
 
             _text_files.save(absolute_path(fname, "fname"), len(ids), self._leaves, blocks)
 
-    def load(self, fname: str | os.PathLike[str]) -> None:
+    def load(self, fname: PathLike) -> None:
         """Replaces the contents with those of a saved file, or of an old pickle of the arrays."""
         path = absolute_path(fname, "fname")
         if not os.path.exists(path):
@@ -186,7 +179,8 @@ class ReplayMemory(Adapter):
         actions, rewards, states, ends = _text_files.load(path, self._leaves).values()
         count = len(ends)
         follows = np.concatenate([[False], ~ends[:-1]])[:count]
-        before, streams = states[np.arange(count) - follows], np.zeros(count, np.int64)
+        before = states[np.arange(count) - follows]  # A row that follows none keeps its own state.
+        streams = np.zeros(count, np.int64)
         flags = ends & follows, ends & ~follows
         steps = Steps(
             count, before, actions, rewards, states, *flags, None, streams, has_next_obs=follows

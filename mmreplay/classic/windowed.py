@@ -1,13 +1,15 @@
 """Whole channel-last stacks, one row for each environment; uniform or prioritized."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mmreplay import updates
+from mmreplay._util.state import Seed
 from mmreplay._util.values import Array, Ids, as_array, as_ids, whole_number
 from mmreplay.batch import Batch
 from mmreplay.classic._adapter import Adapter, Path, shape_of
@@ -30,15 +32,13 @@ class _Windowed(Adapter):
         self,
         max_size: int,
         window_size: int,
-        input_shape: Any,
+        input_shape: Sequence[int],
         *,
         path: Path = None,
-        seed: Any = None,
+        seed: Seed = None,
     ) -> None:
-        depth, image = (
-            whole_number(window_size, "window_size", 1),
-            shape_of(input_shape, "input_shape"),
-        )
+        depth = whole_number(window_size, "window_size", 1)
+        image = shape_of(input_shape, "input_shape")
         if len(image) < 2:
             raise ArgumentError(f"input_shape: expected a height and a width, got {input_shape}")
         self._shape = (*image[:2], depth)
@@ -55,7 +55,12 @@ class _Windowed(Adapter):
         return len(self.replay)
 
     def append(
-        self, old_state: Any, action: Any, reward: Any, new_state: Any, is_terminal: Any
+        self,
+        old_state: ArrayLike,
+        action: ArrayLike,
+        reward: ArrayLike,
+        new_state: ArrayLike,
+        is_terminal: ArrayLike,
     ) -> None:
         """Each argument is a sequence with one item for each environment."""
         given = {"old_state": old_state, "action": action, "reward": reward}
@@ -79,15 +84,17 @@ class _Windowed(Adapter):
 
     def _stacks(self, states: Array, name: str) -> Array:
         """Axes of length 1 may come and go, and a state may be flat; nothing else may differ."""
-        given, wanted = ([n for n in shape if n != 1] for shape in (states.shape[1:], self._shape))
+        given = [length for length in states.shape[1:] if length != 1]
+        wanted = [length for length in self._shape if length != 1]
         if given not in (wanted, [math.prod(wanted)]):
             raise ArgumentError(
                 f"{name}: expected states of shape {self._shape}, got {states.shape[1:]}"
             )
         return states.reshape(-1, *self._shape)
 
-    def _ids(self, indexes: Any) -> Ids:
-        places, held = as_ids(indexes, "indexes").reshape(-1), self.replay.ids
+    def _ids(self, indexes: ArrayLike) -> Ids:
+        places = as_ids(indexes, "indexes").reshape(-1)
+        held = self.replay.ids
         outside = places[(places < -len(held)) | (places >= len(held))]
         if outside.size:
             raise OutOfRangeError(f"indexes: {outside[0]} is outside the {len(held)} rows held")
@@ -99,10 +106,10 @@ def _as_list(batch: Batch) -> list[Array]:
 
 
 class ReplayMemory(_Windowed):
-    def sample(self, batch_size: int, indexes: Any = None) -> list[Array]:
+    def sample(self, batch_size: int, indexes: ArrayLike | None = None) -> list[Array]:
         """[old_states, actions, rewards, new_states, terminals] of distinct rows.
 
-        Of at most `batch_size`; or with `indexes`, of those rows, counted from the oldest.
+        At most `batch_size` are drawn. `indexes` names the rows instead, counted from the oldest.
         """
         with self._handle.lock:
             if indexes is not None:
@@ -112,14 +119,8 @@ class ReplayMemory(_Windowed):
                 ids = self._distinct_ids(count)
             if self.replay.added:
                 return _as_list(self.replay.get(ids))
-        states = (0, *self._shape)
-        return [
-            np.empty(states),
-            np.empty(0, int),
-            np.empty(0),
-            np.empty(states),
-            np.empty(0, bool),
-        ]
+        states = np.empty((0, *self._shape))
+        return [states, np.empty(0, int), np.empty(0), states.copy(), np.empty(0, bool)]
 
 
 class PriorityExperienceReplay(_Windowed):
@@ -132,10 +133,10 @@ class PriorityExperienceReplay(_Windowed):
         self,
         max_size: int,
         window_size: int,
-        input_shape: Any,
+        input_shape: Sequence[int],
         *,
         path: Path = None,
-        seed: Any = None,
+        seed: Seed = None,
     ) -> None:
         super().__init__(max_size, window_size, input_shape, path=path, seed=seed)
         if not isinstance(self.replay.sampler, Prioritized):
@@ -162,7 +163,7 @@ class PriorityExperienceReplay(_Windowed):
         self.replay.sampler = replace(self._sampler, alpha=value)
 
     def sample(
-        self, batch_size: int, indexes: Any = None
+        self, batch_size: int, indexes: ArrayLike | None = None
     ) -> tuple[list[Array], Ids, Array, float, int]:
         """(rows, handles, masses, total mass, rows held): a row from each part of the mass."""
         replay = self.replay
@@ -171,7 +172,7 @@ class PriorityExperienceReplay(_Windowed):
             masses = self._handle.selector.masses(self._handle.store)
             return _as_list(batch), batch.ids, masses.masses(batch.ids), masses.total(), len(replay)
 
-    def update(self, idx_list: Any, error_list: Any) -> None:
+    def update(self, idx_list: ArrayLike, error_list: ArrayLike) -> None:
         """A signed error counts by its size. Handles of rows that have left are skipped."""
         errors = as_array(error_list, "error_list")
         self.replay.update_priorities(idx_list, np.abs(errors * 1.0))
