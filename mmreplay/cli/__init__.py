@@ -26,9 +26,10 @@ _HOMES = {
 class _Commands(UserDict[str, Any]):
     """Imports a command when it is looked up, so that none waits for what the others need."""
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> click.Command:
         module, function = self.data[name].split(".")
-        return getattr(import_module(f"{__name__}.{module}"), function)
+        command: click.Command = getattr(import_module(f"{__name__}.{module}"), function)
+        return command
 
 
 @click.group(

@@ -43,7 +43,7 @@ def bench(store: str, as_json: bool) -> None:
         print_table(_rows(report))
 
 
-def _measure(path: str, advance: Advance) -> dict[str, Any]:
+def _measure(path: str, advance: Advance) -> dict[str, object]:
     importlib.import_module("numpy.random")  # NumPy loads it lazily, which is no cost of a store
     start = perf_counter()
     with mmreplay.open(path, "r") as replay:
@@ -66,7 +66,7 @@ def _measure(path: str, advance: Advance) -> dict[str, Any]:
         }
 
 
-def _sizes(stats: dict[str, Any]) -> dict[str, Any]:
+def _sizes(stats: dict[str, Any]) -> dict[str, float]:
     obs = frame = 0
     for name, field in stats["schema"].items():
         if name.partition(".")[0] == "obs":
@@ -86,7 +86,9 @@ def _sizes(stats: dict[str, Any]) -> dict[str, Any]:
 
 def _rounds(allowed: range, seconds: float, advance: Advance) -> Iterator[int]:
     """Counts from 0 for `seconds`: at least `allowed.start` rounds, and at most `allowed.stop`."""
-    start, shown, whole = perf_counter(), 0, round(1000 * seconds)
+    start = perf_counter()
+    whole = round(1000 * seconds)
+    shown = 0
     for number in range(allowed.stop):
         share = min(max((perf_counter() - start) / seconds, number / allowed.stop), 1)
         if share == 1 and number in allowed:
@@ -106,7 +108,7 @@ def _time_sample(replay: mmreplay.Replay, batch_size: int, advance: Advance) -> 
     return statistics.median(times)
 
 
-def _time_add(replay: mmreplay.Replay, stats: dict[str, Any], advance: Advance) -> dict[str, Any]:
+def _time_add(replay: mmreplay.Replay, stats: dict[str, Any], advance: Advance) -> dict[str, float]:
     """Adds the newest transitions again in order of arrival, which keeps each stream's order."""
     ids = replay.ids[-ADD_TRANSITIONS:]
     chunk = min(max(CHUNK_BYTES * len(replay) // stats["uncompressed_bytes"], 1), 1024)
@@ -137,16 +139,14 @@ def _add_calls(batch: mmreplay.Batch) -> Iterator[tuple[tuple[Any, ...], int, An
         fields = batch.obs, batch.action, batch.reward, next_obs, batch.terminated, batch.truncated
         pick = itemgetter(row)
         values = tuple(None if field is None else map_leaves(field, pick) for field in fields)
-        yield (
-            values,
-            int(batch.streams[row]),
-            map_leaves(batch.extras, pick) if batch.extras else None,
-        )
+        extras = map_leaves(batch.extras, pick) if batch.extras else None
+        yield values, int(batch.streams[row]), extras
 
 
 def _rows(report: dict[str, Any]) -> Iterator[Row]:
     def against(name: str) -> str:
-        ratio, raw = report[f"{name}_ratio"], size(report[f"{name}_bytes"])
+        ratio = report[f"{name}_ratio"]
+        raw = size(report[f"{name}_bytes"])
         if not ratio:
             return raw
         times = f"{ratio:,.1f} times smaller" if ratio >= 1 else f"{1 / ratio:,.1f} times larger"

@@ -1,7 +1,5 @@
 """`mmreplay verify` and `mmreplay repair`: finding damage, and saving what it spared."""
 
-from typing import Any
-
 import click
 
 from mmreplay import maintenance
@@ -21,7 +19,7 @@ def verify(store: str, as_json: bool) -> None:
     Names each damaged file and the ids that it costs, and then exits with status 1.
     """
     report = maintenance.verify(store)
-    _print(report, as_json)
+    _print(report, as_json=as_json)
     if report.faults:
         raise CommandError(
             f"{store} is damaged: {report.intact:,} of {report.held:,} transitions are intact. "
@@ -41,13 +39,13 @@ def repair(store: str, dest: str, as_json: bool) -> None:
     STORE is never changed. In DEST the transitions keep their order and are numbered from 0.
     """
     report = maintenance.repair(store, dest)
-    _print(report, as_json)
+    _print(report, as_json=as_json)
     if not as_json:
         lost = report.held - report.intact
         click.echo(f"Copied {report.intact:,} transitions to {printable(dest)}; lost {lost:,}.")
 
 
-def _print(report: Report, as_json: bool) -> None:
+def _print(report: Report, *, as_json: bool) -> None:
     if as_json:
         print_json(_as_json(report))
         return
@@ -59,7 +57,7 @@ def _print(report: Report, as_json: bool) -> None:
         click.echo(f"and {len(report.lost) - LISTED_RANGES:,} more ranges; --json lists them all")
 
 
-def _as_json(report: Report) -> dict[str, Any]:
+def _as_json(report: Report) -> dict[str, object]:
     return {
         "transitions": report.held,
         "intact": report.intact,

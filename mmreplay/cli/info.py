@@ -29,7 +29,9 @@ def info(store: str, as_json: bool) -> None:
 
 
 def _rows(report: dict[str, Any]) -> Iterator[Row]:
-    held, added, capacity = report["transitions"], report["added"], report["capacity"]
+    held = report["transitions"]
+    added = report["added"]
+    capacity = report["capacity"]
     each = f" ({report['bytes_per_transition']:,.1f} B per transition)" if held else ""
     yield "store", report["path"]
     yield "transitions", f"{held:,} (ids {added - held:,} to {added - 1:,})" if held else "0"

@@ -1,7 +1,6 @@
 """Printing, for people and for programs."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import click
 
@@ -22,7 +21,7 @@ def print_table(rows: Iterable[Row]) -> None:
     click.echo("\n".join(f"{label:<{width}}  {value}".rstrip() for label, value in escaped))
 
 
-def print_json(report: Mapping[str, Any]) -> None:
+def print_json(report: Mapping[str, object]) -> None:
     click.echo(strict_json.dumps(report, indent=2))
 
 

@@ -3,10 +3,16 @@
 import importlib
 import os
 import sys
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from mmreplay.cli.command import CommandError
 from mmreplay.replay import Replay
+
+if TYPE_CHECKING:
+    from gymnasium import Env, Space
+    from gymnasium.envs.registration import EnvSpec
+
+    from mmreplay.integrations.gymnasium import RecordVector
 
 _INSTALL = "pip install 'mmreplay[atari]'"
 _ATARI_ENTRY_POINTS = ("ale_py.env:AtariEnv", "ale_py:AtariEnv")
@@ -16,8 +22,8 @@ _ATARI_RULES = {"repeat_action_probability", "full_action_space", "max_num_frame
 class Player(Protocol):
     """Copies of one environment. Copy i plays into stream i."""
 
-    observation_space: Any
-    action_space: Any
+    observation_space: "Space"
+    action_space: "Space"
 
     def start(self, replay: Replay, env_seed: int, action_seed: int) -> None:
         """Starts an episode in every copy, seeding copy i with `env_seed + i`."""
@@ -28,7 +34,7 @@ class Player(Protocol):
     def close(self) -> None: ...
 
 
-def find_spec(env_id: str) -> Any:
+def find_spec(env_id: str) -> "EnvSpec":
     """The registered EnvSpec of `Id` or `module:Id`. Without a version, the newest."""
     try:
         import gymnasium
@@ -63,7 +69,7 @@ def _import_users_module(module: str) -> None:
         raise CommandError(f"cannot import {module!r}: {error}") from error
 
 
-def make_player(spec: Any, copies: int) -> Player:
+def make_player(spec: "EnvSpec", copies: int) -> Player:
     import gymnasium
 
     try:
@@ -72,7 +78,7 @@ def make_player(spec: Any, copies: int) -> Player:
         raise CommandError(f"cannot make {spec.id}: {error}") from error
 
 
-def _is_standard_atari(spec: Any) -> bool:
+def _is_standard_atari(spec: "EnvSpec") -> bool:
     """Whether AtariVectorEnv can play the game as registered: it has no RAM or game modes."""
     return (
         spec.entry_point in _ATARI_ENTRY_POINTS
@@ -86,11 +92,11 @@ def _is_standard_atari(spec: Any) -> bool:
 class PlainPlayer:
     """Separate environments, stepped in turn, so that the last call can leave some out."""
 
-    def __init__(self, spec: Any, copies: int) -> None:
+    def __init__(self, spec: "EnvSpec", copies: int) -> None:
         import gymnasium
 
         self._envs = [gymnasium.make(spec, disable_env_checker=True) for _ in range(copies)]
-        self._recorders: list[Any] = []
+        self._recorders: list[Env] = []
         self.observation_space = self._envs[0].observation_space
         self.action_space = self._envs[0].action_space
 
@@ -104,7 +110,8 @@ class PlainPlayer:
 
     def play(self, count: int) -> None:
         for env in self._recorders[:count]:
-            if any(env.step(self.action_space.sample())[2:4]):
+            _, _, terminated, truncated, _ = env.step(self.action_space.sample())
+            if terminated or truncated:
                 env.reset()
 
     def close(self) -> None:
@@ -115,7 +122,9 @@ class PlainPlayer:
 class AtariPlayer:
     """ale-py's native vector environment, whose defaults are the DQN preprocessing."""
 
-    def __init__(self, spec: Any, copies: int) -> None:
+    _recorder: "RecordVector"  # `start` makes it.
+
+    def __init__(self, spec: "EnvSpec", copies: int) -> None:
         ale_py = importlib.import_module("ale_py")
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self._env = importlib.import_module("ale_py.vector_env").AtariVectorEnv(
@@ -125,7 +134,6 @@ class AtariPlayer:
             reward_clipping=False,
             **{key: value for key, value in spec.kwargs.items() if key in _ATARI_RULES},
         )
-        self._recorder: Any = None
         self.observation_space = self._env.single_observation_space
         self.action_space = self._env.single_action_space
 

@@ -85,10 +85,9 @@ def record(
         if as_json:
             print_json({"path": replay.path, "recorded": played, **stats})
         elif played < steps or is_watched():
-            what = (
-                f"Stopped after {played:,} of {steps:,}" if played < steps else f"Added {steps:,}"
-            )
-            click.echo(printable(f"{what} transitions. {store} holds {held}."), err=True)
+            stopped = f"Stopped after {played:,} of {steps:,}"
+            outcome = stopped if played < steps else f"Added {steps:,}"
+            click.echo(printable(f"{outcome} transitions. {store} holds {held}."), err=True)
 
 
 def _require_same_env(replay: mmreplay.Replay, env_id: str) -> None:

@@ -38,7 +38,8 @@ def view(store: str, port: int | None, no_browser: bool, as_json: bool) -> None:
     from mmreplay.viewer.server import Server
 
     with mmreplay.open(store, "r") as reader:
-        reports, wanted = Reports(reader, store), USUAL_PORT if port is None else port
+        reports = Reports(reader, store)
+        wanted = USUAL_PORT if port is None else port
         try:
             server = Server(reports, wanted)
         except OSError as error:

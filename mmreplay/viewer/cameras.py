@@ -10,7 +10,8 @@ def frames_of(replay: Replay, name: str, observation: Array) -> list[Array]:
     """The frames of one leaf's value, divided as the store has found them to slide."""
     store = replay._handle.store
     for leaf, framing in zip(store.columns.screens, store.segments[-1].framings, strict=True):
-        shape, stack = list(leaf.shape), framing.stack
+        stack = framing.stack
+        shape = list(leaf.shape)
         shape[stack.axis] //= stack.depth
         if leaf.name == name and pictures.is_picture(tuple(shape)):  # a scrolling screen slides too
             return pictures.frames(observation, stack.depth, stack.axis)

@@ -1,12 +1,12 @@
 """Many numbers, reduced to what one chart can show."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from mmreplay._util.values import Array, Ids
 
+Chart = dict[str, object]  # as the page draws it
 BINS = 40
 POINTS = 300
 MAX_LINES = 16
@@ -23,7 +23,7 @@ def evenly_spaced(count: int, most: int) -> Ids:
     return np.linspace(0, count - 1, min(most, count)).round().astype(np.int64)
 
 
-def histogram(title: str, values: Array) -> dict[str, Any]:
+def histogram(title: str, values: Array) -> Chart:
     """One bar for each value if there are few, and otherwise for equal intervals."""
     flat = numbers(values).ravel()
     finite = flat[np.isfinite(flat)]
@@ -39,17 +39,17 @@ def histogram(title: str, values: Array) -> dict[str, Any]:
     return {"title": title, "bars": bars}
 
 
-def trend(title: str, x: Array, y: Array) -> dict[str, Any]:
+def trend(title: str, x: Array, y: Array) -> Chart:
     """The mean of each group of neighbours, between the group's extremes."""
     groups = min(POINTS, len(x))
     cuts = np.arange(groups) * len(x) // groups
     sizes = np.diff(cuts, append=len(x))
-    low, high, sums = (f.reduceat(y, cuts) for f in (np.minimum, np.maximum, np.add))
-    band = [low.tolist(), high.tolist()]
-    return {"title": title, "x": x[cuts].tolist(), "lines": [(sums / sizes).tolist()], "band": band}
+    means = np.add.reduceat(y, cuts) / sizes
+    band = [np.minimum.reduceat(y, cuts).tolist(), np.maximum.reduceat(y, cuts).tolist()]
+    return {"title": title, "x": x[cuts].tolist(), "lines": [means.tolist()], "band": band}
 
 
-def lines(title: str, x: Array, values: Array) -> dict[str, Any]:
+def lines(title: str, x: Array, values: Array) -> Chart:
     table = numbers(values)
     if table.shape[1] > MAX_LINES:
         title += f" (first {MAX_LINES} of {table.shape[1]})"

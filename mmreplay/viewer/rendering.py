@@ -24,7 +24,8 @@ def film(replay: Replay, ids: Ids, names: list[str], most: int, scale: int) -> l
 
     def images() -> Iterator[Image.Image]:
         for step in steps:
-            prefix, own = "next_" * (step == len(ids)), [ids[min(step, len(ids) - 1)]]
+            prefix = "next_" if step == len(ids) else ""
+            own = [ids[min(step, len(ids) - 1)]]
             views = [frames_of(replay, n, replay.column(prefix + n, own)[0])[-1] for n in names]
             image = Image.fromarray(pictures.side_by_side(views))
             size = image.width * scale, image.height * scale
@@ -53,7 +54,7 @@ def save_gif(images: list[Image.Image], file: IO[bytes], fps: float) -> None:
 
 
 def save_sheet(images: list[Image.Image], file: IO[bytes]) -> None:
-    """In reading order, about as wide as high."""
+    """Lays the frames out in reading order, on a sheet that is about as wide as it is high."""
     width, height = images[0].width + 2, images[0].height + 2
     columns = min(len(images), math.ceil(math.sqrt(len(images) * height / width)))
     size = columns * width - 2, math.ceil(len(images) / columns) * height - 2

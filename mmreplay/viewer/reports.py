@@ -2,9 +2,10 @@
 
 import base64
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from mmreplay.viewer import charts
 from mmreplay.viewer.cameras import frames_of
 
 Query = Mapping[str, str]
+Answer = dict[str, object]
+_Number = TypeVar("_Number", int, float)
 PAGE_ROWS = 12
 SAMPLED_ROWS = 100_000  # for distributions
 SAMPLED_BYTES = 16 << 20
@@ -35,18 +38,21 @@ class Reports:
         self._replay, self.lock = reader, reader._handle.lock
         self._runs: Runs | None = None
         self._table: Runs = dict.fromkeys((*_COLUMNS, "last", "has_start"), np.empty(0, int))
-        self._summary: dict[str, Any] = {}
+        self._summary: Answer = {}
         self._scanned = "", range(0)  # the lineage and the ids
-        self._version, self._playing = 0, np.empty(0, np.int64)
+        self._version = 0
+        self._playing: Ids = np.empty(0, np.int64)
 
     def warm_up(self) -> None:
         """Scans the store while the browser starts. The page's own request reports any failure."""
         with self.lock, suppress(Exception):
             self.summary({})
 
-    def summary(self, query: Query) -> dict[str, Any]:
+    def summary(self, query: Query) -> Answer:
         if self._replay.refresh() or not self._summary:
-            self._summary, self._playing, self._version = {}, self._playing[:0], self._version + 1
+            self._summary = {}  # If the scan fails, the next request tries again.
+            self._playing = self._playing[:0]
+            self._version += 1
             self._scan()
             self._summary = {
                 "version": self._version,
@@ -57,7 +63,7 @@ class Reports:
                     [key, json.dumps(value, ensure_ascii=False)[:2000]]
                     for key, value in self._replay.metadata.items()
                 ],
-                "charts": self._charts() if self._runs else [],
+                "charts": self._trends() + self._histograms() if self._runs else [],
             }
         return self._summary
 
@@ -74,25 +80,32 @@ class Reports:
         schema = self._replay._handle.store.columns.schema or {}
         return [leaf for field in fields for leaf in leaves(schema[field]) if leaf.size]
 
-    def _charts(self) -> list[dict[str, Any]]:
-        replay, table, found = self._replay, self._table, []
+    def _trends(self) -> list[charts.Chart]:
+        table = self._table
         whole = table["has_start"] & (table["ending"] > 0)
         which = "whole episodes" if whole.any() else "runs"
-        rows = np.flatnonzero(whole | ~whole.any())
+        rows = np.flatnonzero(whole) if whole.any() else np.arange(len(whole))
         rows = rows[np.argsort(table["last"][rows])]
-        for name in ("return", "length"):
-            title = f"{name.capitalize()} of {which}, by id"
-            found.append(charts.trend(title, table["last"][rows], table[name][rows]))
+        last = table["last"][rows]
+        return [
+            charts.trend(f"Return of {which}, by id", last, table["return"][rows]),
+            charts.trend(f"Length of {which}, by id", last, table["length"][rows]),
+        ]
+
+    def _histograms(self) -> list[charts.Chart]:
+        replay = self._replay
         shown = self._leaves("action", "reward")
-        count = min(len(replay), SAMPLED_ROWS, 1 + SAMPLED_BYTES // sum(x.size for x in shown))
-        ids = np.sort(np.random.default_rng(0).choice(len(replay), count, False, shuffle=False))
-        ids, note = ids + replay.ids.start, f", of {count:,} at random" * (count < len(replay))
+        row_bytes = sum(leaf.size for leaf in shown)
+        count = min(len(replay), SAMPLED_ROWS, 1 + SAMPLED_BYTES // row_bytes)
+        places = np.random.default_rng(0).choice(len(replay), count, replace=False, shuffle=False)
+        ids = replay.ids.start + np.sort(places)
+        note = f", of {count:,} at random" if count < len(replay) else ""
         columns = {leaf.name: replay.column(leaf.name, ids) for leaf in shown}
         if isinstance(replay.sampler, Prioritized):
             columns["priority"] = replay.priorities(ids)
-        return found + [charts.histogram(name + note, values) for name, values in columns.items()]
+        return [charts.histogram(name + note, values) for name, values in columns.items()]
 
-    def episodes(self, query: Query) -> dict[str, Any]:
+    def episodes(self, query: Query) -> Answer:
         table = self._table
         kept = np.ones(len(table["first"]), bool)
         for name in ("stream", "length", "return", "ending"):
@@ -101,19 +114,22 @@ class Reports:
                     kept &= holds(table[name], _number(query, f"{bound}_{name}", float))
         rows = np.flatnonzero(kept)
         key = table[one_of(query.get("sort", "number"), "sort", _COLUMNS)]
-        rows = rows[np.argsort(key[rows], kind="stable")][:: -1 if "descending" in query else 1]
-        pages = max(1, -(-len(rows) // PAGE_ROWS))
+        rows = rows[np.argsort(key[rows], kind="stable")]
+        if "descending" in query:
+            rows = rows[::-1]
+        pages = max(1, math.ceil(len(rows) / PAGE_ROWS))
         page = min(max(_number(query, "page", int, "0"), 0), pages - 1)
         shown = [self._row(row) for row in rows[page * PAGE_ROWS :][:PAGE_ROWS]]
         return {"matching": len(rows), "page": page, "pages": pages, "rows": shown}
 
-    def _row(self, row: int) -> dict[str, Any]:
+    def _row(self, row: int) -> Answer:
         values = {name: self._table[name][row].item() for name in (*_COLUMNS, "last", "has_start")}
         return values | {"ending": ENDINGS[values["ending"]] or "open"}
 
     def _run(self, query: Query) -> tuple[int, Ids]:
         """The row and the ids of the run that has the id `episode`. Eviction moves its first."""
-        table, member = self._table, _number(query, "episode", int)
+        table = self._table
+        member = _number(query, "episode", int)
         is_held = member in self._replay.ids
         stream = self._replay.column("streams", [member])[0] if is_held else -1
         rows = np.flatnonzero((table["stream"] == stream) & (table["first"] <= member))
@@ -123,8 +139,9 @@ class Reports:
             self._playing = ids_of(self._replay._handle.store, table["first"][rows[-1]])
         return rows[-1], self._playing
 
-    def episode(self, query: Query) -> dict[str, Any]:
-        (row, ids), replay = self._run(query), self._replay
+    def episode(self, query: Query) -> Answer:
+        replay = self._replay
+        row, ids = self._run(query)
         steps = charts.evenly_spaced(len(ids), PLOTTED_STEPS)
         earned = charts.numbers(replay.column("reward", ids)).sum(axis=1).cumsum()
         found = [charts.lines("return so far", steps, earned[steps])]
@@ -133,32 +150,36 @@ class Reports:
                 found.append(charts.lines(leaf.name, steps, replay.column(leaf.name, ids[steps])))
         return self._row(row) | {"charts": found}
 
-    def step(self, query: Query) -> dict[str, Any]:
-        replay, ids = self._replay, self._run(query)[1]
+    def step(self, query: Query) -> Answer:
+        replay = self._replay
+        _, ids = self._run(query)
         step = min(max(_number(query, "step", int), 0), len(ids) - 1)
-        own, values, shown = ids[step : step + 1], [["id", str(ids[step])]], []
+        own = ids[step : step + 1]
+        values = [["id", str(ids[step])]]
+        shown = []
         flags = ("is_first", "terminated", "truncated", "has_next_obs")
         marks = {flag: bool(replay.column(flag, own)[0]) for flag in flags}
         for leaf in self._leaves("action", "reward", "obs", "extras"):
             has_next = leaf.name.startswith("obs") and marks["has_next_obs"]
-            for name in [leaf.name, f"next_{leaf.name}"][: 1 + has_next]:
+            for name in [leaf.name, f"next_{leaf.name}"] if has_next else [leaf.name]:
                 value = replay.column(name, own)[0]
                 if pictures.is_picture(leaf.shape):
                     frames = frames_of(replay, leaf.name, value)
                     shown.append({"name": name, "frames": [_encoded(frame) for frame in frames]})
                 else:
-                    values.append([name, np.array2string(value, 1000, 4, threshold=40)])
+                    text = np.array2string(value, max_line_width=1000, precision=4, threshold=40)
+                    values.append([name, text])
         if isinstance(replay.sampler, Prioritized):
             values.append(["priority", f"{replay.priorities(own)[0]:.4g}"])
         return {"step": step, "values": values, "flags": marks, "pictures": shown}
 
 
-def _encoded(picture: Array) -> dict[str, Any]:
+def _encoded(picture: Array) -> Answer:
     data = base64.b64encode(picture.tobytes()).decode()
     return {"height": picture.shape[0], "width": picture.shape[1], "bytes": data}
 
 
-def _number(query: Query, name: str, kind: type, default: str = "") -> Any:
+def _number(query: Query, name: str, kind: Callable[[str], _Number], default: str = "") -> _Number:
     try:
         return kind(query.get(name, default))
     except ValueError:

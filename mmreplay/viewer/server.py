@@ -7,12 +7,11 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pkgutil import get_data
 from socketserver import ThreadingTCPServer
-from typing import Any
 from urllib.parse import parse_qsl
 
 from mmreplay.errors import ArgumentError, Error, NotHeldError
 from mmreplay.viewer import strict_json
-from mmreplay.viewer.reports import Query, Reports
+from mmreplay.viewer.reports import Answer, Query, Reports
 
 _STATIC = {
     "/": ("index.html", "text/html"),
@@ -32,7 +31,8 @@ _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNOREC
 class Server(ThreadingTCPServer):
     """Not an HTTPServer, which asks DNS for its own name and may wait seconds when offline."""
 
-    allow_reuse_address = daemon_threads = True
+    allow_reuse_address = True
+    daemon_threads = True
     request_queue_size = 32  # a browser opens six connections at once
 
     def __init__(self, reports: Reports, port: int) -> None:
@@ -71,7 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._send_json(HTTPStatus.NOT_FOUND, {"error": "there is no such page"})
 
-    def _send_json(self, status: HTTPStatus, answer: Any) -> None:
+    def _send_json(self, status: HTTPStatus, answer: Answer) -> None:
         self._send(status, "application/json", strict_json.dumps(answer).encode())
 
     def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
@@ -82,13 +82,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def log_message(self, format: str, *args: Any) -> None:
+    def log_message(self, format: str, *args: object) -> None:
         """Requests are not logged."""
 
 
 def _answer(
-    reports: Reports, question: Callable[[Query], Any], query: Query
-) -> tuple[HTTPStatus, Any]:
+    reports: Reports, question: Callable[[Query], Answer], query: Query
+) -> tuple[HTTPStatus, Answer]:
     try:
         with reports.lock:
             return HTTPStatus.OK, question(query)

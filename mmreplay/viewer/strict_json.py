@@ -1,10 +1,9 @@
 """JSON that any parser reads: for the page, and for commands given `--json`."""
 
 import json
-from typing import Any
 
 
-def dumps(value: Any, indent: int | None = None) -> str:
+def dumps(value: object, indent: int | None = None) -> str:
     """ASCII, with null in place of NaN and the infinities."""
     finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
     return json.dumps(finite, indent=indent)
