@@ -48,7 +48,8 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Any:
         # Indexing broadcast grids lets NumPy decide what any index means, and costs no memory.
-        rows, envs = (self._grid(axis)[key] for axis in (0, 1))
+        rows = self._grid(0)[key]
+        envs = self._grid(1)[key]
         ids = self._ring.ids_at(_collapsed(rows), _collapsed(envs))
         distinct, which = np.unique(ids, return_inverse=True)
         item_size = int(np.prod(self.shape[2:]))
@@ -73,7 +74,9 @@ class LazyArray(NDArrayOperatorsMixin):
         rows = np.arange(self._ring.rows)[:, None]
         return np.asarray(self._values(self._ring.ids_at(rows, np.arange(self.shape[1]))), dtype)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any
+    ) -> object:
         if any(isinstance(output, LazyArray) for output in options.get("out", ())):
             raise ValueError("output array is read-only")
         arrays = [np.asarray(given) if isinstance(given, LazyArray) else given for given in inputs]
@@ -127,13 +130,15 @@ class StockArray:
             return self
         ring = _Ring(buffer.buffer_size, buffer.n_envs, buffer.pos, buffer.replay.ids)
         if self._name == "dones" and buffer.optimize_memory_usage:
-            return self._read(buffer, ring).view(np.ndarray).copy()  # the library writes to it
+            return np.array(self._read(buffer, ring))  # the library writes to it
         cached = buffer._arrays.get(self._name)
         if cached is None or cached[0] != ring:
             cached = buffer._arrays[self._name] = (ring, self._read(buffer, ring))
         return cached[1]
 
-    def _read(self, buffer: "ReplayBuffer", ring: _Ring) -> Any:
+    def _read(
+        self, buffer: "ReplayBuffer", ring: _Ring
+    ) -> Array | LazyArray | dict[str, Array | LazyArray]:
         column = buffer.replay.column
         if self._name in ("observations", "next_observations"):
             field = "obs" if self._name == "observations" else "next_obs"

@@ -3,14 +3,18 @@
 import copy
 import os
 import tempfile
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
+import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
 
 from mmreplay import opening
 from mmreplay._util.values import Array, real_number, whole_number
@@ -23,6 +27,8 @@ from mmreplay.integrations.torch import _tensor
 from mmreplay.replay import Replay
 from mmreplay.sampling.samplers import Sampler, Uniform
 
+_Observations = Array | dict[str, Array]
+_Samples: TypeAlias = ReplayBufferSamples | DictReplayBufferSamples
 # These describe the open store, so neither a pickle nor a copy takes them.
 _UNSAVED = ("_home", "_opened", "_bounds", "_arrays")
 
@@ -50,7 +56,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffer_size: int,
         observation_space: spaces.Space,
         action_space: spaces.Space,
-        device: Any = "auto",
+        device: torch.device | str = "auto",
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
@@ -62,7 +68,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_steps: int = _settings.DEFAULT_N_STEPS,
         gamma: float = _settings.DEFAULT_GAMMA,
         sampler: Sampler | None = None,
-        codec: Any = "auto",
+        codec: Literal["auto", "raw", "zstd"] = "auto",
         commit_every: float | None = 5.0,
         threads: int = 4,
     ) -> None:
@@ -98,7 +104,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._home = home
         self._opened: Replay | None = None
         self._bounds: _actions.Bounds | None = None  # of stored actions, unless they are [-1, 1]
-        self._arrays: dict[str, tuple[object, Any]] = {}
+        self._arrays: dict[str, tuple[object, object]] = {}
 
     @property
     def replay(self) -> Replay:
@@ -116,7 +122,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _writer(self, *, is_clearing: bool = False) -> Replay:
         if self._opened is not None and self._home.loaded is None:
             return self._opened
-        start = self._home.prepare(self.resume)
+        start = self._home.prepare(resume=self.resume)
         if start is None or is_clearing or not _actions.is_scaled(self.action_space):
             self._bounds = None
         elif self._opened is None:  # otherwise `replay` has already looked at the snapshot
@@ -148,7 +154,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return replay
 
     @property
-    def _action_dtype(self) -> np.dtype[Any]:
+    def _action_dtype(self) -> np.dtype[np.generic]:
         """As in the stock buffer, float64 becomes float32."""
         dtype = self.action_space.dtype
         return np.dtype(np.float32 if dtype == np.float64 else dtype)
@@ -163,7 +169,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
             opened, self._opened = self._opened, None
             opened.close()
 
-    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+    def add(
+        self,
+        obs: _Observations,
+        next_obs: _Observations,
+        action: Array,
+        reward: ArrayLike,
+        done: ArrayLike,
+        infos: Sequence[Mapping[str, object]],
+    ) -> None:
         count = self.n_envs
         space = self.observation_space
         ended = np.array(done, bool).reshape(count)
@@ -177,16 +191,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
             action if self._bounds is None else self._bounds.to_store(action),
             np.asarray(reward, np.float32).reshape(count),
             _as_stored(next_obs, space, count),
-            ended ^ timeouts,
+            ended & ~timeouts,
             timeouts,
         )
 
-    def sample(self, batch_size: int, env: Any = None) -> Any:
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> _Samples:
         if not self._has_warned_of_priorities:
             _settings.warn_of_unused_priorities(self, self.replay.sampler, "ReplayBuffer.sample")
         return self._draw(batch_size, env)[0]
 
-    def _draw(self, batch_size: int, env: Any, beta: float = 0.4) -> tuple[Any, Batch]:
+    def _draw(
+        self, batch_size: int, env: VecNormalize | None, beta: float = 0.4
+    ) -> tuple[_Samples, Batch]:
         view: dict[str, Any] = {}
         if self.n_steps > 1:
             _settings.require_discounts("n_steps above 1")
@@ -195,10 +211,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
             view["reward_transform"] = lambda rewards: self._normalize_reward(rewards, env)
         batch = self.replay.sample(batch_size, beta=beta, rng=self._rng, **view)
 
-        def column(values: Any) -> Any:
+        def column(values: Array) -> torch.Tensor:
             return _tensor(self.device, values.astype(np.float32, copy=False)[:, None])
 
-        def observed(values: Any) -> Any:
+        def observed(values: _Observations) -> torch.Tensor | dict[str, torch.Tensor]:
             if not isinstance(values, dict):
                 shaped = values.reshape(batch_size, *self.obs_shape)
                 return _tensor(self.device, self._normalize_obs(shaped, env))
@@ -235,7 +251,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def pos(self) -> int:
         return self.replay.added // self.n_envs % self.buffer_size if self.full else self.size()
 
-    def _saved_attributes(self) -> dict[str, Any]:
+    def _saved_attributes(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key not in _UNSAVED}
 
     def __copy__(self) -> Self:
@@ -243,7 +259,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         twin.__dict__.update(self._saved_attributes(), _rng=copy.deepcopy(self._rng))
         return self._fill(twin)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__dict__.update(copy.deepcopy(self._saved_attributes(), memo))
         return self._fill(twin)
@@ -259,7 +275,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 twin._open(snapshot)
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self._home.pickled(self.replay) | self._saved_attributes()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -286,14 +302,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
 def _buffer_of(model: OffPolicyAlgorithm) -> ReplayBuffer | None:
     if model.replay_buffer is None and issubclass(model.replay_buffer_class, ReplayBuffer):
-        both = model.observation_space, model.action_space
         return ReplayBuffer(
-            model.buffer_size, *both, n_envs=model.n_envs, **model.replay_buffer_kwargs
+            model.buffer_size,
+            model.observation_space,
+            model.action_space,
+            n_envs=model.n_envs,
+            **model.replay_buffer_kwargs,
         )
     return model.replay_buffer if isinstance(model.replay_buffer, ReplayBuffer) else None
 
 
-def _as_stored(values: Any, space: Any, count: int) -> Any:
+def _as_stored(values: Any, space: spaces.Space, count: int) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _as_stored(values[key], part, count) for key, part in space.items()}
     array = np.asarray(values)  # only axes of length 1 may differ; the store refuses any other

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3 import DQN
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.dqn.policies import DQNPolicy
 
 from mmreplay._util.values import real_number
 from mmreplay.errors import ArgumentError, warn
@@ -24,9 +26,9 @@ class PrioritizedDQN(DQN):
 
     def __init__(
         self,
-        policy: Any,
-        env: Any,
-        *args: Any,
+        policy: str | type[DQNPolicy],
+        env: GymEnv | str | None,
+        *args: object,
         alpha: float = 0.6,
         beta: float = 0.4,
         final_beta: float = 1.0,
@@ -36,24 +38,23 @@ class PrioritizedDQN(DQN):
         self.alpha = Prioritized(alpha).alpha
         self.beta = real_number(beta, "beta", 0.0)
         self.final_beta = real_number(final_beta, "final_beta", 0.0)
-        kind = kwargs["replay_buffer_class"] = kwargs.get("replay_buffer_class") or ReplayBuffer
+        kind = kwargs.get("replay_buffer_class") or ReplayBuffer
         if not issubclass(kind, ReplayBuffer):
             raise ArgumentError(f"replay_buffer_class: {kind.__name__} here has no priorities")
+        kwargs["replay_buffer_class"] = kind
         super().__init__(policy, env, *args, **kwargs)
 
     def _setup_model(self) -> None:
-        given: dict[str, Any] = self.replay_buffer_kwargs
+        given: dict[str, object] = self.replay_buffer_kwargs
         own = {"n_steps": self.n_steps, "gamma": self.gamma, "sampler": Prioritized(self.alpha)}
         sampler = given.get("sampler")
-        if isinstance(sampler, Prioritized) and self.alpha not in (
-            sampler.alpha,
-            Prioritized.alpha,
-        ):
+        has_own_alpha = self.alpha != Prioritized.alpha
+        if isinstance(sampler, Prioritized) and has_own_alpha and self.alpha != sampler.alpha:
             warn(
                 f"alpha={self.alpha} is not used, because the sampler in replay_buffer_kwargs has "
                 f"alpha={sampler.alpha}"
             )
-        self.replay_buffer_kwargs: dict[str, Any] = own | given
+        self.replay_buffer_kwargs: dict[str, object] = own | given
         super()._setup_model()
         for name in own.keys() - given.keys():  # a saved model must not hold them twice
             del self.replay_buffer_kwargs[name]

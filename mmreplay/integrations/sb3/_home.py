@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from mmreplay import opening
-from mmreplay._util.values import absolute_path
+from mmreplay._util.values import PathLike, absolute_path
 from mmreplay.errors import ArgumentError, ExistsError, warn
 from mmreplay.integrations.sb3 import _callers, _history, _snapshots
 from mmreplay.integrations.sb3._paths import is_same, nearby
@@ -26,7 +26,7 @@ from mmreplay.integrations.sb3._places import (
 from mmreplay.replay import Replay
 from mmreplay.storage.claim import has_store
 
-PathArgument = str | os.PathLike[str] | None
+PathArgument = PathLike | None
 _writers: "weakref.WeakValueDictionary[str, Replay]" = weakref.WeakValueDictionary()
 
 
@@ -76,8 +76,8 @@ class Home:
         history = self._history
         if self.loaded is not None:
             history = _history.at(self.loaded.snapshot)
-        elif stores := list(filter(has_store, filter(None, [self.place.path, self.place.seed]))):
-            history = _history.at(stores[0])
+        elif store := _first_store(self.place.path, self.place.seed):
+            history = _history.at(store)
         return Record(
             folder=folder,
             given=self._given,
@@ -87,7 +87,7 @@ class Home:
             history=history,
         )
 
-    def prepare(self, resume: bool) -> str | None:
+    def prepare(self, *, resume: bool) -> str | None:
         """Frees the store for a new writer. Returns the store that it will begin with, if any."""
         path = self.place.path
         if path is not None and (resume or self.loaded):
@@ -97,8 +97,7 @@ class Home:
             _require_empty(path)
         if self.loaded is not None:
             return self.loaded.snapshot
-        stores = filter(None, [path, self.place.seed if resume else None])
-        return next(filter(has_store, stores), None)
+        return _first_store(path, self.place.seed if resume else None)
 
     def open(self, start: str | None, **options: Any) -> Replay:
         """Opens the writer. `start` is what `prepare` returned."""
@@ -202,6 +201,10 @@ def _find_checkpoint(state: dict[str, Any], own_snapshots: str | None) -> Loaded
 
     snapshot = _snapshots.find(saved, candidates())
     return LoadedBuffer(folder, has_moved, Place(state["_path"], state["_snapshots"]), snapshot)
+
+
+def _first_store(*paths: str | None) -> str | None:
+    return next((path for path in paths if path and has_store(path)), None)
 
 
 def _spelling(path: PathArgument) -> str | None:

@@ -12,19 +12,19 @@ import warnings
 from collections.abc import Callable
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from mmreplay._util.system import sync_file, sync_folder
+from mmreplay._util.values import PathLike
 from mmreplay.errors import warn
 from mmreplay.integrations.sb3 import _settings
 from mmreplay.integrations.sb3._buffer import ReplayBuffer
 from mmreplay.integrations.sb3._paths import folder_of
 from mmreplay.integrations.sb3._places import RECORD_KEY
 
-_Method = Callable[..., Any]
-_File = str | os.PathLike[str] | io.BufferedIOBase
+_Method = Callable[..., object]
+_File = PathLike | io.BufferedIOBase
 
 
 def install() -> None:
@@ -38,7 +38,7 @@ def _wrap(name: str, hook: _Method) -> None:
     original = getattr(OffPolicyAlgorithm, name)
 
     @wraps(original)
-    def method(self: OffPolicyAlgorithm, *args: Any, **kwargs: Any) -> Any:
+    def method(self: OffPolicyAlgorithm, *args: object, **kwargs: object) -> object:
         return hook(original, self, *args, **kwargs)
 
     setattr(OffPolicyAlgorithm, name, method)
@@ -58,14 +58,16 @@ def _setup_model(original: _Method, model: OffPolicyAlgorithm) -> None:
         _settings.follow(buffer, model)
 
 
-def _setup_learn(original: _Method, model: OffPolicyAlgorithm, *args: Any, **kwargs: Any) -> Any:
+def _setup_learn(
+    original: _Method, model: OffPolicyAlgorithm, *args: object, **kwargs: object
+) -> object:
     if isinstance(model.replay_buffer, ReplayBuffer):  # it or the model may have been changed
         _settings.follow(model.replay_buffer, model)
     return original(model, *args, **kwargs)
 
 
 def _save(
-    original: _Method, model: OffPolicyAlgorithm, path: _File, *args: Any, **kwargs: Any
+    original: _Method, model: OffPolicyAlgorithm, path: _File, *args: object, **kwargs: object
 ) -> None:
     if isinstance(buffer := getattr(model, "replay_buffer", None), ReplayBuffer):
         setattr(model, RECORD_KEY, buffer._home.record(folder_of(path)))
@@ -98,7 +100,7 @@ def _save_replay_buffer(original: _Method, model: OffPolicyAlgorithm, path: _Fil
     buffer._home.prune(snapshot)
 
 
-def _file_name(path: str | os.PathLike[str]) -> Path:
+def _file_name(path: PathLike) -> Path:
     """The name that the library would choose."""
     target = Path(path) if Path(path).suffix else Path(f"{Path(path)}.pkl")
     while target.is_dir():
@@ -107,7 +109,7 @@ def _file_name(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def _write_draft(draft: Path, target: Path, write: Callable[[Path], None]) -> None:
+def _write_draft(draft: Path, target: Path, write: Callable[[Path], object]) -> None:
     draft.parent.mkdir(parents=True, exist_ok=True)
     with draft.open("xb") as file:
         if target.exists():

@@ -208,7 +208,7 @@ class _Search:
 
 
 def _is_vacant(place: Place) -> bool:
-    return not any(map(os.path.lexists, filter(None, [place.path, place.snapshots])))
+    return not any(path and os.path.lexists(path) for path in (place.path, place.snapshots))
 
 
 def _numbered(path: str) -> Iterator[str]:
