@@ -2,20 +2,22 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike, NDArray
 
 from mmreplay._util.values import MAX_FLOAT32
 from mmreplay.errors import ArgumentError, warn
 from mmreplay.replay import Replay
 from mmreplay.schema import Field
 
+_Description = dict[str, object]  # a space as JSON
 _BOUNDS = ("low", "high", "n", "nvec", "start")
 
 
-def describe(space: Any, name: str) -> dict[str, Any]:
+def describe(space: spaces.Space, name: str) -> _Description:
     """A space as JSON. Refuses one whose members are not arrays of a fixed shape."""
     if isinstance(space, spaces.Dict):
         parts = {key: describe(part, f"{name}.{key}") for key, part in space.items()}
@@ -35,13 +37,15 @@ def describe(space: Any, name: str) -> dict[str, Any]:
     raise ArgumentError(f"{name}: a store holds arrays of fixed shapes, and not {space}")
 
 
-def _brief(values: Any) -> Any:
+def _brief(values: ArrayLike) -> object:
     """One number where all are equal: metadata is written again at every commit."""
     array = np.asarray(values)
     return array.flat[0].item() if array.size and (array == array.flat[0]).all() else array.tolist()
 
 
-def introduce(replay: Replay, env_id: str | None, observations: Any, actions: Any) -> None:
+def introduce(
+    replay: Replay, env_id: str | None, observations: spaces.Space, actions: spaces.Space
+) -> None:
     """Puts the id and the spaces into the metadata, unless the store is of another environment.
 
     A space that describes the rows held is never replaced by another.
@@ -74,7 +78,7 @@ def introduce(replay: Replay, env_id: str | None, observations: Any, actions: An
     replay.metadata = metadata | ({"env_id": env_id} if env_id else {})
 
 
-def require_same_action_scale(replay: Replay, actions: Any) -> None:
+def require_same_action_scale(replay: Replay, actions: spaces.Space) -> None:
     """Refuses Box actions whose bounds are not those of the actions held."""
     stored = replay.metadata.get("action_space")
     for difference in _differences(stored, describe(actions, "action"), "action_space"):
@@ -88,8 +92,8 @@ def require_same_action_scale(replay: Replay, actions: Any) -> None:
 
 class _Difference(NamedTuple):
     name: str
-    stored: dict[str, Any]
-    new: dict[str, Any]
+    stored: _Description
+    new: _Description
 
     @property
     def is_of_box_bounds(self) -> bool:
@@ -100,7 +104,7 @@ class _Difference(NamedTuple):
         return f"{self.name} was {_in_words(self.stored)}, and is now {_in_words(self.new)}"
 
 
-def _differences(stored: Any, new: dict[str, Any], name: str) -> Iterator[_Difference]:
+def _differences(stored: object, new: _Description, name: str) -> Iterator[_Difference]:
     """The parts in which two descriptions differ by more than a dtype."""
     if not isinstance(stored, dict) or "type" not in stored:  # the metadata may hold anything
         return
@@ -115,28 +119,31 @@ def _differences(stored: Any, new: dict[str, Any], name: str) -> Iterator[_Diffe
         yield _Difference(name, stored, new)
 
 
-def _parts(space: dict[str, Any]) -> dict[Any, Any]:
+def _parts(space: _Description) -> dict[str | int, _Description]:
     parts = space.get("subspaces")
     if isinstance(parts, list):
         return dict(enumerate(parts))
     return parts if isinstance(parts, dict) else {}
 
 
-def _is_same_shape(stored: dict[str, Any], new: dict[str, Any]) -> bool:
+def _is_same_shape(stored: _Description, new: _Description) -> bool:
     """A space that was written by hand may leave its shape out."""
     return bool(stored.get("shape", new["shape"]) == new["shape"])
 
 
-def _is_same_bound(stored: Any, new: Any) -> bool:
+def _is_same_bound(stored: object, new: object) -> bool:
     """Compares in float32, and takes its largest number for infinity, as many environments do."""
     try:
-        bounds = [np.clip(np.array(b, float), -MAX_FLOAT32, MAX_FLOAT32) for b in (stored, new)]
-        return bool((bounds[0].astype(np.float32) == bounds[1].astype(np.float32)).all())
+        return bool((_as_float32(stored) == _as_float32(new)).all())
     except (TypeError, ValueError):
         return False
 
 
-def _in_words(space: dict[str, Any]) -> str:
+def _as_float32(bound: object) -> NDArray[np.float32]:
+    return np.array(bound, float).clip(-MAX_FLOAT32, MAX_FLOAT32).astype(np.float32)
+
+
+def _in_words(space: _Description) -> str:
     details = {key: space[key] for key in (*_BOUNDS, "shape") if key in space}
     if "subspaces" in space:
         details["keys"] = list(_parts(space))
@@ -144,7 +151,7 @@ def _in_words(space: dict[str, Any]) -> str:
     return f"{space['type']}({listed})"
 
 
-def declare(replay: Replay, **fields: tuple[Any, Any]) -> None:
+def declare(replay: Replay, **fields: tuple[spaces.Space, object]) -> None:
     """Gives a store that has no schema yet the dtypes of each (space, first value)."""
     if not isinstance(replay, Replay):  # the first transition settles that of a ShardedReplay
         return
@@ -154,7 +161,7 @@ def declare(replay: Replay, **fields: tuple[Any, Any]) -> None:
             header.declared = {k: _dtypes(*pair) for k, pair in fields.items()} | header.declared
 
 
-def _dtypes(space: Any, value: Any) -> Any:
+def _dtypes(space: spaces.Space, value: object) -> object:
     if isinstance(space, spaces.Dict):
         given = value if isinstance(value, Mapping) else {}
         return {key: _dtypes(part, given.get(key)) for key, part in space.items()}
@@ -162,6 +169,6 @@ def _dtypes(space: Any, value: Any) -> Any:
         items = value if isinstance(value, tuple | list) else ()
         return tuple(_dtypes(s, items[i] if i < len(items) else None) for i, s in enumerate(space))
     # Environments and policies often give wider floats than the space says; they are not rounded.
-    is_float = isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f"
-    wider = is_float and not np.can_cast(value.dtype, space.dtype)
-    return Field(None, value.dtype if wider else space.dtype)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f":
+        return Field(None, space.dtype if np.can_cast(value.dtype, space.dtype) else value.dtype)
+    return Field(None, space.dtype)

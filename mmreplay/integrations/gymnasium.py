@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from enum import Enum
+from typing import Any, SupportsFloat
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from mmreplay._util.values import Array, Ids, as_ids, one_of, whole_number
+from mmreplay._util.values import Flags, Ids, as_ids, one_of, whole_number
 from mmreplay.batch import differ
 from mmreplay.errors import ArgumentError, ClosedError, needs
 from mmreplay.replay import Replay
@@ -14,10 +16,13 @@ from mmreplay.schema import MAX_STREAMS
 
 with needs("mmreplay[gymnasium]"):
     import gymnasium
+    from gymnasium.core import ActType, ObsType
     from gymnasium.envs.registration import EnvSpec
+    from gymnasium.vector import VectorEnv
 
 from mmreplay.integrations._gymnasium import infos, specs
 from mmreplay.integrations._gymnasium.copies import Latest, copy_of
+from mmreplay.integrations._gymnasium.infos import Info, VectorInfo, VectorStep
 from mmreplay.integrations._gymnasium.introduction import Introduction
 
 __all__ = ["Record", "RecordVector"]
@@ -36,19 +41,19 @@ class Record(gymnasium.Wrapper):
 
     def __init__(
         self,
-        env: Any,
+        env: gymnasium.Env,
         replay: Replay,
         *,
-        info_keys: Iterable[str] | Mapping[str, Any] = (),
+        info_keys: Iterable[str] | Mapping[str, object] = (),
         stream: int = 0,
     ) -> None:
-        if not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
+        if not isinstance(env, gymnasium.Env) or isinstance(env, VectorEnv):
             raise ArgumentError(f"env: expected one environment, got {env!r}; see RecordVector")
         super().__init__(env)
         self.replay = replay
         self._defaults = infos.defaults(info_keys)
         self._stream = whole_number(stream, "stream", 0, MAX_STREAMS - 1)
-        self._obs: Any = None
+        self._obs: object = None
         self._is_first = False
         self._ended = False
         self._resets_itself = any(
@@ -64,7 +69,9 @@ class Record(gymnasium.Wrapper):
         """That of `env`. An environment that is made from it records nothing."""
         return self.env.spec
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[ObsType, Info]:
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
         self._obs = copy_of(obs)
@@ -72,23 +79,23 @@ class Record(gymnasium.Wrapper):
         self._ended = False
         return obs, info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: ActType) -> tuple[ObsType, SupportsFloat, bool, bool, Info]:
         obs = self._obs
         if obs is None:
             raise _not_reset()
         taken = copy_of(action)
         first = self._is_first
-        result = next_obs, reward, terminated, truncated, info = self.env.step(action)
+        next_obs, reward, terminated, truncated, info = self.env.step(action)
         self._obs = copy_of(next_obs)
         self._is_first = self._ended and self._resets_itself
         self._ended = bool(terminated or truncated)
         if self._is_first:  # that step was the reset
-            return result
+            return next_obs, reward, terminated, truncated, info
         self._introduction.before_step(self.replay, obs, taken)
         extras = {key: infos.entry(info, key, value) for key, value in self._defaults.items()}
         fields = obs, taken, reward, next_obs, terminated, truncated
         self.replay.add(*fields, stream=self._stream, extras=extras, first=first or None)
-        return result
+        return next_obs, reward, terminated, truncated, info
 
     def close(self) -> None:
         """Closes the environment, and commits."""
@@ -108,14 +115,14 @@ class RecordVector(gymnasium.vector.VectorWrapper):
 
     def __init__(
         self,
-        envs: Any,
+        envs: VectorEnv,
         replay: Replay,
         *,
-        info_keys: Iterable[str] | Mapping[str, Any] = (),
+        info_keys: Iterable[str] | Mapping[str, object] = (),
         first_stream: int = 0,
-        autoreset_mode: Any = None,
+        autoreset_mode: str | Enum | None = None,
     ) -> None:
-        if not isinstance(envs, gymnasium.vector.VectorEnv):
+        if not isinstance(envs, VectorEnv):
             raise ArgumentError(f"envs: expected a vector environment, got {envs!r}; see Record")
         super().__init__(envs)
         count = envs.num_envs
@@ -144,8 +151,12 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         self._introduction.make(replay)
 
     def reset(
-        self, env_id: Any = None, *, seed: Any = None, options: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        env_id: ArrayLike | None = None,
+        *,
+        seed: int | list[int] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[ObsType, VectorInfo]:
         mask = (options or {}).get("reset_mask")  # the call below pops it
         obs, info = self.env.reset(*_if_given(env_id), seed=seed, options=options)
         rows = self._rows(info)
@@ -166,7 +177,7 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         self.env.async_reset()
         self._begin_resets(np.ones(self.num_envs, bool))
 
-    def step(self, actions: Any, env_id: Any = None) -> Any:
+    def step(self, actions: ActType, env_id: ArrayLike | None = None) -> VectorStep:
         self._act(actions, env_id)
         if self._mode == "SameStep" and self._defaults and self.env is not self.unwrapped:
             with infos.watching(self.unwrapped, self._defaults) as from_base:
@@ -174,24 +185,24 @@ class RecordVector(gymnasium.vector.VectorWrapper):
             return self._record(result, from_base)
         return self._record(self.env.step(actions, *_if_given(env_id)))
 
-    def send(self, actions: Any, env_id: Any = None) -> None:
+    def send(self, actions: ActType, env_id: ArrayLike | None = None) -> None:
         """The first half of a step of EnvPool, or of ale-py's vector environment."""
         self._act(actions, env_id)
         self.env.send(actions, *_if_given(env_id))
 
-    def recv(self) -> Any:
-        """The second half."""
+    def recv(self) -> VectorStep:
+        """The second half of a step that `send` began, or of `async_reset`."""
         return self._record(self.env.recv())
 
-    def close(self, **kwargs: Any) -> None:
+    def close(self, **kwargs: object) -> None:
         """Closes the environments, and commits."""
         super().close(**kwargs)
         with suppress(ClosedError):
             self.replay.commit()
 
-    def _rows(self, info: Any) -> Ids | None:
+    def _rows(self, info: VectorInfo) -> Ids | None:
         """The sub-environments that a result is of, or None for all of them in order."""
-        named = info if isinstance(info, list) else info.get("env_id", self._all)
+        named: Any = info if isinstance(info, list) else info.get("env_id", self._all)
         if self._is_envpool or (np.ndim(named) == 1 and len(named) < self.num_envs):
             return infos.numbers(info, "env_id")
         return None
@@ -199,25 +210,25 @@ class RecordVector(gymnasium.vector.VectorWrapper):
     def _listed(self, rows: Ids | None) -> Ids:
         return self._all if rows is None else rows
 
-    def _begin_resets(self, mask: Array) -> None:
+    def _begin_resets(self, mask: Flags) -> None:
         self._is_started = True
         self._is_first[mask] = True
         self._resetting[mask] = True
 
-    def _act(self, actions: Any, env_id: Any) -> None:
+    def _act(self, actions: ActType, env_id: ArrayLike | None) -> None:
         if not self._is_started:
             raise _not_reset()
         if self._is_envpool and isinstance(actions, dict) and "env_id" in actions:
             raise ArgumentError('actions: pass "env_id" as the second argument, and not in a dict')
         self._actions.put(self._listening if env_id is None else as_ids(env_id, "env_id"), actions)
 
-    def _observe(self, rows: Ids | None, obs: Any, info: Any) -> None:
+    def _observe(self, rows: Ids | None, obs: object, info: VectorInfo) -> None:
         self._obs.put(rows, obs)
         if self._is_ale:
             self._listening = rows
             self._origins[self._listed(rows)] = _origins(info)
 
-    def _record(self, result: Any, from_base: infos.Places | None = None) -> Any:
+    def _record(self, result: VectorStep, from_base: infos.Places | None = None) -> VectorStep:
         shown, reward, terminated, truncated, info = result
         subset = self._rows(info)
         rows = self._listed(subset)
@@ -250,17 +261,17 @@ class RecordVector(gymnasium.vector.VectorWrapper):
                 key: infos.column(info, key, default, real, restarted, from_base)
                 for key, default in self._defaults.items()
             },
-            first=[f or None for f in first.tolist()] if first.any() else None,
+            first=[flag or None for flag in first.tolist()] if first.any() else None,
         )
         return result
 
 
-def _if_given(env_id: Any) -> tuple[Any, ...]:
+def _if_given(env_id: ArrayLike | None) -> tuple[ArrayLike, ...]:
     """Only EnvPool takes this argument."""
     return () if env_id is None else (env_id,)
 
 
-def _origins(info: Any) -> Ids:
+def _origins(info: VectorInfo) -> Ids:
     """When each game began, in emulator frames. Only a real reset changes it."""
     return infos.numbers(info, "frame_number") - infos.numbers(info, "episode_frame_number")
 
@@ -269,7 +280,7 @@ def _not_reset() -> ArgumentError:
     return ArgumentError("step: call reset() on the recording wrapper first")
 
 
-def _mode(envs: Any, given: Any) -> str:
+def _mode(envs: VectorEnv, given: str | Enum | None) -> str:
     # ale-py shares one metadata dict among all its instances, so the attribute comes first.
     mode = given or getattr(envs.unwrapped, "autoreset_mode", None)
     mode = mode or envs.metadata.get("autoreset_mode")

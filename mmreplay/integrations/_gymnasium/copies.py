@@ -9,11 +9,11 @@ from mmreplay._util.tree import map_leaves
 from mmreplay._util.values import Ids
 
 
-def copy_of(value: Any) -> Any:
+def copy_of(value: object) -> Any:
     return map_leaves(value, _copy_leaf)
 
 
-def _copy_leaf(value: Any) -> Any:
+def _copy_leaf(value: object) -> object:
     if hasattr(value, "detach"):
         value = value.detach().cpu().numpy()
     return value.copy() if isinstance(value, np.ndarray) else deepcopy(value)
@@ -24,19 +24,19 @@ class Latest:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self.values: Any = None
+        self.values: object = None
 
-    def put(self, rows: Ids | None, values: Any) -> None:
+    def put(self, rows: Ids | None, values: object) -> None:
         copy = copy_of(values)
         self.values = copy if rows is None else self._with_rows(self.values, rows, copy)
 
-    def get(self, rows: Ids | None) -> Any:
-        """What a later `put` of the same rows leaves unchanged."""
+    def get(self, rows: Ids | None) -> object:
+        """The values of these rows. A later `put` of the same rows does not change the result."""
         if rows is None:
             return self.values
         return map_leaves(self.values, lambda leaf: np.asarray(leaf)[rows])
 
-    def _with_rows(self, held: Any, rows: Ids, values: Any) -> Any:
+    def _with_rows(self, held: Any, rows: Ids, values: object) -> object:
         if isinstance(values, dict):
             return {k: self._with_rows(held and held[k], rows, v) for k, v in values.items()}
         if isinstance(values, tuple):

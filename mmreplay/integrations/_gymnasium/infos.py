@@ -9,20 +9,23 @@ from unittest import mock
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from mmreplay._util.values import Array
+from mmreplay._util.values import Array, Flags, Ids
 from mmreplay.errors import ArgumentError
 
 _REQUIRED = object()
+Info = dict[str, Any]
+VectorInfo = Info | list[Info]  # The wrapper DictInfoToList makes the list.
+VectorStep = tuple[Any, Array, Flags, Flags, VectorInfo]
 Places = set[tuple[str, int]]  # each is a key of a vector's info, and a row that has it
 
 
-def defaults(info_keys: Iterable[str] | Mapping[str, Any]) -> dict[str, Any]:
+def defaults(info_keys: Iterable[str] | Mapping[str, object]) -> dict[str, object]:
     if isinstance(info_keys, Mapping):
         return dict(info_keys)
     return dict.fromkeys([info_keys] if isinstance(info_keys, str) else info_keys, _REQUIRED)
 
 
-def entry(info: Mapping[str, Any], key: str, default: Any) -> Any:
+def entry(info: Mapping[str, object], key: str, default: object) -> object:
     if key not in info and default is _REQUIRED:
         raise ArgumentError(
             f"info_keys: this step's info has no {key!r}, so the step was not stored. "
@@ -44,11 +47,12 @@ def watching(base: VectorEnv, keys: Collection[str]) -> Iterator[Places]:
     places = set(itertools.product(keys, range(base.num_envs)))  # if a wrapper avoids `step`
     step = base.step
 
-    def watched_step(*args: Any, **kwargs: Any) -> Any:
-        result = step(*args, **kwargs)
+    def watched_step(*args: object, **kwargs: object) -> VectorStep:
+        result: VectorStep = step(*args, **kwargs)
+        _, rewards, _, _, info = result
         places.clear()
-        for row in range(len(result[1])):
-            places.update((key, row) for key in row_of(result[4], row, keys))
+        for row in range(len(rewards)):
+            places.update((key, row) for key in row_of(info, row, keys))
         return result
 
     with mock.patch.object(base, "step", watched_step):
@@ -56,8 +60,13 @@ def watching(base: VectorEnv, keys: Collection[str]) -> Iterator[Places]:
 
 
 def column(
-    info: Any, key: str, default: Any, real: Array, restarted: Array, from_base: Places | None
-) -> Any:
+    info: VectorInfo,
+    key: str,
+    default: object,
+    real: Flags,
+    restarted: Flags,
+    from_base: Places | None,
+) -> object:
     """One entry for each row. `from_base` is what `watching` saw, or None if it did not watch."""
     entries = {}
     for row in np.flatnonzero(real).tolist():
@@ -70,31 +79,34 @@ def column(
     return _stacked([entries.get(row, filler) for row in range(len(real))])
 
 
-def row_of(info: Any, row: int, keys: Iterable[str]) -> dict[str, Any]:
+def row_of(info: VectorInfo, row: int, keys: Iterable[str]) -> Info:
     """These entries of one sub-environment's info. `_key` says which of them have `key`."""
     if isinstance(info, list):
         return {key: info[row][key] for key in keys if key in info[row]}
-    present = [k for k in keys if k in info and (f"_{k}" not in info or info[f"_{k}"][row])]
-    return {
-        key: row_of(info[key], row, [k for k in info[key] if not k.startswith("_")])
-        if isinstance(info[key], dict)
-        else info[key][row]
-        for key in present
-    }
+    own = {}
+    for key in keys:
+        if key not in info or (f"_{key}" in info and not info[f"_{key}"][row]):
+            continue
+        value = info[key]
+        if isinstance(value, dict):
+            own[key] = row_of(value, row, [part for part in value if not part.startswith("_")])
+        else:
+            own[key] = value[row]
+    return own
 
 
-def numbers(info: Any, key: str) -> Array:
+def numbers(info: VectorInfo, key: str) -> Ids:
     """An integer that every row has."""
     return np.array([own[key] for own in info] if isinstance(info, list) else info[key], np.int64)
 
 
-def _stacked(values: list[Any]) -> Any:
+def _stacked(values: list[Any]) -> object:
     if isinstance(values[0], dict):
         return {key: _stacked([value[key] for value in values]) for key in values[0]}
     return np.array(values)
 
 
-def put_final_observations(next_obs: Any, restarted: Array, info: Any) -> None:
+def put_final_observations(next_obs: object, restarted: Flags, info: VectorInfo) -> None:
     """Writes the last observation of the old episode into each restarted row."""
     for row in np.flatnonzero(restarted).tolist():
         final = row_of(info, row, ["final_obs"]).get("final_obs")

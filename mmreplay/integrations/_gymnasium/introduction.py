@@ -2,7 +2,6 @@
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
 
 from gymnasium import Space
 
@@ -31,7 +30,7 @@ class Introduction:
         self._note_spec(replay)
         _latest[replay] = self
 
-    def before_step(self, replay: Replay, obs: Any, action: Any) -> None:
+    def before_step(self, replay: Replay, obs: object, action: object) -> None:
         """Completes the introduction when the first step is about to be stored."""
         if self._is_complete:
             return

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
@@ -21,14 +21,14 @@ _ONLOOKERS = {
 _MAKE_VEC_ARGUMENTS = ("num_envs", "vectorization_mode", "vector_kwargs")
 
 
-def wrappers_of(env: Any) -> Iterator[Any]:
+def wrappers_of(env: gymnasium.Env | VectorEnv) -> Iterator[gymnasium.Wrapper | VectorWrapper]:
     """The wrappers of one environment or of a vector, outermost first."""
     while isinstance(env, gymnasium.Wrapper | VectorWrapper):
         yield env
         env = env.env
 
 
-def env_id(env: Any) -> str | None:
+def env_id(env: gymnasium.Env | VectorEnv) -> str | None:
     inner = getattr(env.unwrapped, "envs", None) or [env]
     spec = env.unwrapped.spec or inner[0].unwrapped.spec
     return str(spec.id) if hasattr(spec, "id") else None  # EnvPool's is of another class
@@ -61,8 +61,9 @@ def of_vector(envs: VectorEnv) -> str | None:
     kwargs = {key: value for key, value in spec.kwargs.items() if key not in _MAKE_VEC_ARGUMENTS}
     kwargs.pop("disable_env_checker", None)
     limit = kwargs.pop("max_episode_steps", None) or spec.max_episode_steps
-    single = dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=limit)
-    return _as_json(dataclasses.replace(single, max_episode_steps=None) if limit == -1 else single)
+    if limit == -1:  # This is how `make` is told to apply no limit.
+        limit = None
+    return _as_json(dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=limit))
 
 
 def are_alike(first: object, second: object) -> bool:
@@ -109,7 +110,7 @@ def _as_json(spec: object) -> str | None:
     return text if EnvSpec.from_json(text) == named else None
 
 
-def _as_text(entry_point: Any) -> str:
+def _as_text(entry_point: str | Callable[..., object]) -> str:
     """Gymnasium registers a class or function as it is, but serialises only a name."""
     if isinstance(entry_point, str):
         return entry_point
