@@ -76,8 +76,8 @@ class Home:
         history = self._history
         if self.loaded is not None:
             history = _history.at(self.loaded.snapshot)
-        elif store := _first_store(self.place.path, self.place.seed):
-            history = _history.at(store)
+        elif stores := list(filter(has_store, filter(None, [self.place.path, self.place.seed]))):
+            history = _history.at(stores[0])
         return Record(
             folder=folder,
             given=self._given,
@@ -97,7 +97,8 @@ class Home:
             _require_empty(path)
         if self.loaded is not None:
             return self.loaded.snapshot
-        return _first_store(path, self.place.seed if resume else None)
+        stores = filter(None, [path, self.place.seed if resume else None])
+        return next(filter(has_store, stores), None)
 
     def open(self, start: str | None, **options: Any) -> Replay:
         """Opens the writer. `start` is what `prepare` returned."""
@@ -201,10 +202,6 @@ def _find_checkpoint(state: dict[str, Any], own_snapshots: str | None) -> Loaded
 
     snapshot = _snapshots.find(saved, candidates())
     return LoadedBuffer(folder, has_moved, Place(state["_path"], state["_snapshots"]), snapshot)
-
-
-def _first_store(*paths: str | None) -> str | None:
-    return next((path for path in paths if path and has_store(path)), None)
 
 
 def _spelling(path: PathArgument) -> str | None:
