@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from mmreplay import opening
-from mmreplay._util.values import absolute_path
+from mmreplay._util.values import PathLike, absolute_path
 from mmreplay.errors import ArgumentError, ExistsError, warn
 from mmreplay.integrations.sb3 import _callers, _history, _snapshots
 from mmreplay.integrations.sb3._paths import is_same, nearby
@@ -26,7 +26,7 @@ from mmreplay.integrations.sb3._places import (
 from mmreplay.replay import Replay
 from mmreplay.storage.claim import has_store
 
-PathArgument = str | os.PathLike[str] | None
+PathArgument = PathLike | None
 _writers: "weakref.WeakValueDictionary[str, Replay]" = weakref.WeakValueDictionary()
 
 
@@ -87,7 +87,7 @@ class Home:
             history=history,
         )
 
-    def prepare(self, resume: bool) -> str | None:
+    def prepare(self, *, resume: bool) -> str | None:
         """Frees the store for a new writer. Returns the store that it will begin with, if any."""
         path = self.place.path
         if path is not None and (resume or self.loaded):
