@@ -21,16 +21,16 @@ if TYPE_CHECKING:
     from mmreplay.errors import Error as Error
     from mmreplay.errors import FormatError as FormatError
     from mmreplay.errors import LockedError as LockedError
-    from mmreplay.mixing import Mix as Mix
-    from mmreplay.mixing import mix as mix
     from mmreplay.opening import open as open
     from mmreplay.replay import Replay as Replay
     from mmreplay.sampling.episodes import Episode as Episode
-    from mmreplay.sampling.hindsight import Hindsight as Hindsight
     from mmreplay.sampling.samplers import Prioritized as Prioritized
     from mmreplay.sampling.samplers import Uniform as Uniform
+    from mmreplay.sampling.transforms.hindsight import Hindsight as Hindsight
     from mmreplay.schema import Field as Field
     from mmreplay.schema import Stack as Stack
+    from mmreplay.sources.mixes import Mix as Mix
+    from mmreplay.sources.mixes import mix as mix
 
 __version__ = "0.1.0"
 
@@ -43,9 +43,9 @@ _HOMES = {
     "Error": "errors",
     "Field": "schema",
     "FormatError": "errors",
-    "Hindsight": "sampling.hindsight",
+    "Hindsight": "sampling.transforms.hindsight",
     "LockedError": "errors",
-    "Mix": "mixing",
+    "Mix": "sources.mixes",
     "Prefetch": "_util.prefetching",
     "Prioritized": "sampling.samplers",
     "Replay": "replay",
@@ -54,7 +54,7 @@ _HOMES = {
     "Uniform": "sampling.samplers",
     "export_dataset": "datasets.exporting",
     "import_dataset": "datasets.importing",
-    "mix": "mixing",
+    "mix": "sources.mixes",
     "open": "opening",
 }
 _PACKAGES = ("classic", "integrations")

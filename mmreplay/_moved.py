@@ -7,6 +7,10 @@ from types import ModuleType
 # For each old module, the module that now holds what was pickled from it.
 MOVED: dict[str, str] = {
     "mmreplay.datasets.blocks": "mmreplay.datasets.core.summary",
+    "mmreplay.integrations._ray.limiter": "mmreplay.integrations.ray",
+    "mmreplay.mixing": "mmreplay.sources.list_mix",
+    "mmreplay.sampling.hindsight": "mmreplay.sampling.transforms.hindsight",
+    "mmreplay.storage.stacks": "mmreplay.schema",
 }
 
 

@@ -73,6 +73,10 @@ class LockedError(StorageError, BlockingIOError):
     """Another writer has the store open."""
 
 
+class EvictedError(StorageError):
+    """A file that could not be kept mapped has been removed by the writer."""
+
+
 class DamageError(StorageError, ValueError):
     """A file of the store is cut short or fails its checksum."""
 

@@ -181,7 +181,7 @@ def _check_nesting(value: object, name: str, level: int) -> None:
         raise ArgumentError(f"{name}: expected string keys, got {list(value)}")
 
 
-def infer(declared: Declared, example: dict[str, Any], batched: bool) -> Schema:
+def infer(declared: Declared, example: dict[str, Any], *, batched: bool) -> Schema:
     """The schema of a first transition, or of a batch of them, under what was declared."""
     reward = declared.get("reward", Field())
     if reward.dtype is None:
@@ -288,6 +288,10 @@ def to_json(tree: Any) -> dict[str, object]:
         return {"tuple": [to_json(part) for part in tree]}
     dtype = None if tree.dtype is None else tree.dtype.str
     return {"shape": tree.shape, "dtype": dtype, "mutable": tree.mutable}
+
+
+def as_declared(schema: Schema) -> Declared:
+    return declared_from_json(to_json(schema))
 
 
 def declared_from_json(node: object) -> Declared:

@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 import mmreplay
 from mmreplay import kernel
 from mmreplay.storage import policy
+from mmreplay.storage.io import budget
+from tests.support import ROOT, SMALL_NODE
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -13,7 +15,14 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that no worker is left with one at the end."""
-    slow = {"test_faults", "test_state_machine", "test_examples", "test_ray", "test_docs"}
+    slow = {
+        "test_faults",
+        "test_state_machine",
+        "test_examples",
+        "test_ray",
+        "test_sources",
+        "test_docs",
+    }
     items.sort(key=lambda item: item.path.stem not in slow)
 
 
@@ -46,3 +55,26 @@ def routines(request):
     kernel.choose_routines(request.param == "portable")
     yield
     kernel.choose_routines(False)
+
+
+@pytest.fixture(params=["mapped", "unmapped"])
+def maps(request, monkeypatch):
+    if request.param == "unmapped":
+        monkeypatch.setattr(budget, "most_maps", lambda: 0)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from mmreplay.integrations.ray._cluster import keeping_local
+
+    with pytest.MonkeyPatch.context() as patch, keeping_local():
+        patch.setenv("PYTHONPATH", str(ROOT))
+        cluster = Cluster(initialize_head=True, head_node_args=SMALL_NODE)
+        cluster.add_node(**SMALL_NODE)
+        ray.init(cluster.address, log_to_driver=False)
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()

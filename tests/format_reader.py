@@ -55,7 +55,8 @@ def read_header(folder):
     data = (Path(folder) / "index.json").read_bytes()
     require(data[:23] == b'{"checksum":"%08x",' % crc32c(data[23:]), "index.json: bad checksum")
     header = json.loads(data)
-    require((header["format"], header["version"]) == ("mmreplay", 1), "index.json: not version 1")
+    require(header["format"] == "mmreplay" and header["version"] in (1, 2), "index.json: version")
+    require(set(header.get("requires", [])) <= {"codec-by-leaf"}, "index.json: unknown feature")
     return header
 
 

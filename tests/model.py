@@ -132,7 +132,7 @@ class Model:
         window = self.window(i, n_step)
         return len(window) == n_step or self.rows[window[-1]].terminated
 
-    def starts(self, length, pad, cross_runs, stride, episode_starts, history):
+    def starts(self, length, pad, cross_runs, stride, episode_starts, history, horizon=0):
         return [
             i
             for i in self.ids
@@ -140,6 +140,10 @@ class Model:
             and self.run(i).index(i) % stride == 0
             and (self.is_first(i) or not episode_starts)
             and all(self.has_history(j, history) for j in self.sequence(i, length, cross_runs))
+            and all(
+                not horizon or (self.has_target(j) and self.has_full_window(j, horizon))
+                for j in self.sequence(i, length, cross_runs)
+            )
         ]
 
     def steps(self, i, length, cross_runs, **view):

@@ -1,6 +1,6 @@
 """Stores and exports that releases have written keep opening, whole.
 
-`python -m tests.test_golden` writes those of the current format version, and never replaces any.
+`python -m tests.test_golden` writes those that are missing, and never replaces any.
 """
 
 import shutil
@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import maintenance
-from mmreplay.storage.header import VERSION
+from mmreplay.table import repair
 from tests.support import assert_same, stack
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -21,9 +20,14 @@ OPTIONS = {
     "compressed": {},
     "raw": {"codec": "raw"},
     "zstd": {"codec": "zstd"},
+    "by-leaf": {"codec": {"obs": "zstd"}},
     "prioritized": {"sampler": mmreplay.Prioritized(0.7)},
     "dict": {"schema": {"extras": {"h": mmreplay.Field(mutable=True)}}},
 }
+
+
+def version_of(kind):
+    return 2 if kind == "by-leaf" else 1
 
 
 def frame(t, shape=(36, 40)):
@@ -84,14 +88,15 @@ def assert_holds(replay, kind, order):
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_a_golden_store_opens_whole_and_goes_on(version, kind, path, routines):
-    shutil.unpack_archive(GOLDEN / f"v{version}-{kind}.zip", path)
-    assert not maintenance.verify(str(path)).faults
+def test_a_golden_store_opens_whole_and_goes_on(kind, path, routines):
+    shutil.unpack_archive(GOLDEN / f"v{version_of(kind)}-{kind}.zip", path)
+    assert not repair.verify(str(path)).faults
     with mmreplay.open(path) as replay:
         assert replay.ids == range(ADDED - CAPACITY, ADDED)
         assert_holds(replay, kind, np.array(replay.ids))
         replay.add(*transition(kind, ADDED + 1), stream=1, extras={"h": 0})
+        replay.commit()
+        assert replay.stats()["format_version"] == version_of(kind)
         assert replay.offset([ADDED - 1], 1).tolist() == [ADDED]
     assert len(mmreplay.open(path, "r").sample(8, n_step=3)) == 8
 
@@ -105,9 +110,9 @@ def test_a_golden_export_is_imported_whole(name, path):
 
 if __name__ == "__main__":
     for kind in OPTIONS:
-        if not (GOLDEN / f"v{VERSION}-{kind}.zip").exists():
+        if not (GOLDEN / f"v{version_of(kind)}-{kind}.zip").exists():
             with tempfile.TemporaryDirectory() as folder:
                 write(kind, folder)
-                shutil.make_archive(str(GOLDEN / f"v{VERSION}-{kind}"), "zip", folder)
+                shutil.make_archive(str(GOLDEN / f"v{version_of(kind)}-{kind}"), "zip", folder)
                 if suffix := {"dict": "h5", "prioritized": "zarr.zip"}.get(kind):
-                    mmreplay.export_dataset(folder, GOLDEN / f"v{VERSION}-{kind}.{suffix}")
+                    mmreplay.export_dataset(folder, GOLDEN / f"v{version_of(kind)}-{kind}.{suffix}")

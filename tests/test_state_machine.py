@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import mmreplay
-from mmreplay.sampling import priorities
-from mmreplay.storage import journal, overlay, policy
+from mmreplay.storage import journal, policy, write_backs
+from mmreplay.storage.io import budget
+from mmreplay.table import priorities
 from tests.model import Model
 from tests.support import assert_same, stack
 from tests.worlds import EVENTS, LAYOUTS, World
@@ -68,14 +69,16 @@ class Machine(RuleBasedStateMachine):
         codec=st.sampled_from(["auto", "auto", "raw"]),
         segment_rows=st.sampled_from([1, 3, 10, 1000]),
         eager=st.booleans(),
+        mapped=st.sampled_from([True, True, False]),
         sampler=samplers,
     )
-    def create(self, layout, capacity, codec, segment_rows, eager, sampler):
+    def create(self, layout, capacity, codec, segment_rows, eager, mapped, sampler):
+        self.patch.setattr(budget, "has_room_for", lambda _: mapped)
         self.patch.setattr(policy, "segment_goal", lambda *_: (segment_rows, 1))
         self.patch.setattr(policy, "should_flush", lambda *_: eager)
         self.patch.setattr("os.fsync", lambda _: None)
         self.patch.setattr(priorities, "SLACK_BYTES", 100)
-        self.patch.setattr(overlay, "MIN_COMPACTED_BYTES", 100)
+        self.patch.setattr(write_backs, "MIN_COMPACTED_BYTES", 100)
         self.patch.setattr(journal, "PIECE_BYTES", 60)
         self.patch.setattr(journal, "FLUSH_BYTES", 1 if eager else 1000)
         self.sampler, self.snapshots = sampler, []

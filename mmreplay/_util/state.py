@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mmreplay._util.values import Json
 from mmreplay.errors import ArgumentError, CastError, DamageError
 
 # The names are quoted in this module because NumPy loads `random` only when it is first used.
@@ -36,7 +37,7 @@ def child_generator(parent: "np.random.Generator", number: int) -> "np.random.Ge
     return new_generator([state["state"], state["inc"], number])
 
 
-def generator_to_json(rng: "np.random.Generator") -> list[str]:
+def generator_to_json(rng: "np.random.Generator") -> list[Json]:
     state = rng.bit_generator.state
     words = state["state"]["state"], state["state"]["inc"], state["has_uint32"], state["uinteger"]
     return [f"{word:x}" for word in words]
@@ -88,7 +89,7 @@ def _check_keys(value: object, level: int = 0) -> None:
             _check_keys(part, level + 1)
 
 
-def notes_to_json(node: object) -> object:
+def notes_to_json(node: object) -> Any:
     """Notes are JSON values and arrays, which an adapter keeps apart from the user's metadata."""
     if isinstance(node, np.ndarray):
         data = binascii.b2a_base64(node.tobytes(), newline=False).decode()

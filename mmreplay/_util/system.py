@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -19,8 +18,6 @@ _ADVICE = {
     errno.EFBIG: "Nothing committed is lost. Raise the limit on file sizes, then repeat the call.",
     errno.EIO: "Nothing committed has been changed. Check the disk, then run `mmreplay verify`.",
     errno.EMFILE: "The process has too many open files; raise `ulimit -n`.",
-    errno.ENODEV: "This file system cannot map files into memory; keep the store on a local disk.",
-    errno.ENOMEM: "The process may be out of memory maps; on Linux, raise vm.max_map_count.",
     errno.EROFS: 'The file system is read-only; open the store with mode="r".',
     errno.EACCES: 'Check the permissions. Reading with mode="r" needs no right to write.',
 }
@@ -34,24 +31,18 @@ def explained(doing: str) -> Iterator[None]:
     except OSError as error:
         if isinstance(error, Error) or is_alarm(error):
             raise
-        kind = DeniedError if isinstance(error, PermissionError) else StorageError
-        message = f"cannot {doing}: {error.strerror or error}. {_advice(error.errno)}"
-        raise kind(error.errno, message.strip()) from error
+        raise system_error(doing, error) from error
+
+
+def system_error(doing: str, error: OSError) -> StorageError:
+    kind = DeniedError if isinstance(error, PermissionError) else StorageError
+    message = f"cannot {doing}: {error.strerror or error}. {_ADVICE.get(error.errno or 0, '')}"
+    return kind(error.errno, message.strip())
 
 
 def is_alarm(error: OSError) -> bool:
     """Whether a signal handler raised this, and not the system. A TimeoutError is an OSError."""
     return isinstance(error, TimeoutError | InterruptedError) and error.errno is None
-
-
-def _advice(code: int | None) -> str:
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if code == errno.ENOMEM and limit != resource.RLIM_INFINITY:
-        return (
-            f"`ulimit -v` allows this process {limit >> 20:,} MiB of address space, and the "
-            "store's files count against that; raise the limit."
-        )
-    return _ADVICE.get(code or 0, "")
 
 
 def sync_file(descriptor: int) -> None:

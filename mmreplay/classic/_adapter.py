@@ -17,24 +17,24 @@ _AS_THEY_ARE = {(float, "d"), (np.float64, "d"), (bool, "?"), (np.float32, "f")}
 
 
 class Adapter:
-    """Owns a store. What a class must remember beside the rows goes in `_notes`.
+    """Owns a store. What a class must remember beside the rows goes in `_adapter_state`.
 
-    A commit can come at the start of any writing call and takes the notes as they are, so a class
-    changes them right after the call that they describe.
+    A commit can come at the start of any writing call and takes that as it is, so a class
+    changes it right after the call that it describes.
     """
 
     def __init__(self, kind: str, path: Path, seed: Seed, capacity: int, **options: Any) -> None:
         if path is not None:
             _require_kind(path, kind)
         self.replay = opening.open(path, capacity=capacity, seed=seed, **options)
-        self._handle = self.replay._handle
-        self._notes = self._handle.notes
-        self._notes["classic"] = kind
+        self._table = self.replay._table
+        self._adapter_state = self._table.adapter_state
+        self._adapter_state["classic"] = kind
 
     def _distinct_ids(self, count: int) -> Ids:
         """Draws uniformly from all rows held. The caller holds the lock."""
         held = self.replay.ids
-        return held.start + self._handle.rng.choice(len(held), count, replace=False)
+        return held.start + self._table.rng.choice(len(held), count, replace=False)
 
     def close(self) -> None:
         """Commits, and releases the store."""
@@ -54,7 +54,7 @@ def _require_kind(path: PathLike, kind: str) -> None:
     except FileNotFoundError:
         return
     with existing:
-        found = existing._handle.notes.get("classic")
+        found = existing._table.adapter_state.get("classic")
         if existing.added and found != kind:
             maker = "mmreplay.open" if found is None else f"classic.{found}"
             raise ArgumentError(f"{existing.path} was written by {maker}, not by classic.{kind}")

@@ -40,14 +40,14 @@ class Memory(Adapter):
             raise ArgumentError(f"experience: expected [{', '.join(_PARTS)}]")
         parts = [_exact(value, name) for value, name in zip(values, _PARTS, strict=True)]
         state, action, reward, next_state, done = parts
-        with self._handle.lock:
-            seen = self._notes.get("dtypes") or [part.dtype.str for part in parts]
-            shapes = self._notes.get("shapes") or [
+        with self._table.lock:
+            seen = self._adapter_state.get("dtypes") or [part.dtype.str for part in parts]
+            shapes = self._adapter_state.get("shapes") or [
                 (self.act_dim,) if self.act_dim > 1 else part.shape
                 for part in (action, reward, done)
             ]
             action_shape, reward_shape, done_shape = shapes
-            has_byte_states = self._notes.get("bytes", state.dtype == _UINT8)
+            has_byte_states = self._adapter_state.get("bytes", state.dtype == _UINT8)
             state_dtype = _UINT8 if has_byte_states else FLOAT64
             state = flat(state, self.obs_dim, "state", state_dtype)
             next_state = flat(next_state, self.obs_dim, "next_state", state_dtype)
@@ -60,7 +60,7 @@ class Memory(Adapter):
             dtypes = [
                 np.promote_types(old, part.dtype).str for old, part in zip(seen, parts, strict=True)
             ]
-            self._notes.update(dtypes=dtypes, shapes=shapes, bytes=state_dtype == _UINT8)
+            self._adapter_state.update(dtypes=dtypes, shapes=shapes, bytes=state_dtype == _UINT8)
 
     def _shaped(self, part: Array, shape: Sequence[int], name: str) -> Array:
         if self.act_dim > 1 and part.size == 1 and name != "action":
@@ -70,14 +70,14 @@ class Memory(Adapter):
     def select_sample(self, batch_size: int) -> list[Array]:
         """[states, actions, rewards, next_states, dones] of distinct rows."""
         count = whole_number(batch_size, "batch_size", 0)
-        with self._handle.lock:
+        with self._table.lock:
             held = self.replay.ids
             if count > len(held):
                 raise EmptyError(f"cannot select {count} of the {len(held)} rows held")
             batch = self.replay.get(self._distinct_ids(count))
             extras = batch.extras
             parts = batch.obs, batch.action, extras["rewards"], batch.next_obs, extras["dones"]
-            pairs = zip(parts, self._notes["dtypes"], strict=True)
+            pairs = zip(parts, self._adapter_state["dtypes"], strict=True)
             return [part.astype(dtype, copy=False) for part, dtype in pairs]
 
     def clear_memory(self) -> None:

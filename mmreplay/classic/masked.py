@@ -20,7 +20,7 @@ _FLAG = np.dtype(bool)
 
 
 class ReplayMemory(Adapter):
-    """The k-th append has the id k. It waits in the notes until its successor is appended."""
+    """The k-th append has the id k. It waits in the adapter state for its successor."""
 
     def __init__(
         self,
@@ -49,18 +49,18 @@ class ReplayMemory(Adapter):
         action = single(A, "A", _ACTION)
         reward = single(R, "R", _REWARD)
         terminal = single(T, "T", _FLAG)
-        with self._handle.lock:
-            waiting = self._notes.get("waiting")
+        with self._table.lock:
+            waiting = self._adapter_state.get("waiting")
             if waiting is not None:
                 last_screen, last_action, last_reward = waiting
                 self.replay.add(last_screen, last_action, last_reward, screen, False)
-                self._notes["waiting"] = None
+                self._adapter_state["waiting"] = None
             if terminal:
                 self.replay.add(screen, action, reward, self._final_screen(S2), True)
             else:
                 if waiting is None:
-                    self._handle.write(lambda _: None)  # fails as any other write would
-                self._notes["waiting"] = [screen.copy(), int(action), float(reward)]
+                    self._table.make_room()  # fails as any other write would
+                self._adapter_state["waiting"] = [screen.copy(), int(action), float(reward)]
 
     def _final_screen(self, screen: ArrayLike | None) -> Array | None:
         try:
@@ -70,7 +70,7 @@ class ReplayMemory(Adapter):
 
     @property
     def _appended(self) -> int:
-        return self.replay.added + (self._notes.get("waiting") is not None)
+        return self.replay.added + (self._adapter_state.get("waiting") is not None)
 
     def size(self) -> int:
         return min(self._appended - self.replay.ids.start, self.capacity)
@@ -96,7 +96,7 @@ class ReplayMemory(Adapter):
     def get_sample(self, index: int) -> tuple[Any, ...]:
         """(S0, a, r, S1, t, mask, mask2) of the step in a slot."""
         slot = whole_number(index, "index", -(2**62))
-        with self._handle.lock:
+        with self._table.lock:
             newest = self._appended - 1
             step = newest - (newest - slot) % self.capacity
             if not 0 <= slot < self.capacity or step <= newest - self.size():
@@ -110,11 +110,11 @@ class ReplayMemory(Adapter):
     def sample(self, n: int) -> tuple[Array, ...]:
         """The seven parts of `get_sample`, each for `n` draws with replacement."""
         count = whole_number(n, "n", 0, 2**31)
-        with self._handle.lock:
+        with self._table.lock:
             steps = self._readable()
             if not steps:
                 raise EmptyError("cannot sample: no step has both its history and its successor")
-            return self._read(self._handle.rng.integers(steps.start, steps.stop, count))
+            return self._read(self._table.rng.integers(steps.start, steps.stop, count))
 
     def _read(self, ids: Ids) -> tuple[Array, ...]:
         batch = self.replay.get(ids, history=self.frame_history)

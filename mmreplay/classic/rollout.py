@@ -59,7 +59,7 @@ class ReplayBuffer(Adapter):
             single(reward, "reward"),
             flat(next_state, self._obs_dim, "next_state"),
         )
-        with self._handle.lock:
+        with self._table.lock:
             if not self.is_full:
                 self.replay.add(*step, bool(extras["done"]), extras=extras)
             elif not self._has_warned:
@@ -78,7 +78,7 @@ class ReplayBuffer(Adapter):
         The rows are distinct. If no more than `num_samples` are held, all come back in order.
         """
         count = whole_number(num_samples, "num_samples", 0)
-        with self._handle.lock:
+        with self._table.lock:
             held = self.replay.ids
             if not held:
                 widths = self._obs_dim, self._obs_dim, self._action_dim

@@ -3,20 +3,19 @@
 import os
 import warnings
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmreplay import kernel
 from mmreplay._util.state import Seed
 from mmreplay._util.values import Array, PathLike, absolute_path, one_of, real_number, whole_number
 from mmreplay.classic import _text_files
 from mmreplay.classic._adapter import Adapter, Path, single
 from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.schema import Leaf
-from mmreplay.storage.rows import Steps
-from mmreplay.storage.writer import Writer
+from mmreplay.sources.adding import transitions_of
+from mmreplay.table import SumTree
+from mmreplay.transitions import Transitions
 
 __all__ = ["ReplayMemory"]
 
@@ -60,7 +59,7 @@ class ReplayMemory(Adapter):
         self._leaves = self._action, Leaf("rewards", (), _HALF), self._state, self._terminal
         schema = {"obs": (shape, _HALF), "action": ((), np.uint8), "reward": ((), _HALF)}
         super().__init__("text.ReplayMemory", path, seed, self.size, schema=schema, stack=None)
-        self._kinds = kernel.Tree(), kernel.Tree()  # mass 1 for positive rewards; for the others
+        self._kinds = SumTree(), SumTree()  # mass 1 for positive rewards; for the others
         self._indexed = 0
         self._newest: tuple[int, Array | None] = (0, None)
         try:
@@ -79,7 +78,7 @@ class ReplayMemory(Adapter):
 
     @property
     def current(self) -> int:
-        return int(self.replay.added - self._notes.get("first", 0)) % self.size
+        return int(self.replay.added - self._adapter_state.get("first", 0)) % self.size
 
     def add(
         self, action: ArrayLike, reward: ArrayLike, state: ArrayLike, terminal: ArrayLike
@@ -89,7 +88,7 @@ class ReplayMemory(Adapter):
         reward = single(reward, "reward", _HALF)
         state = self._state.convert(state)
         terminal = single(terminal, "terminal", self._terminal.dtype)
-        with self._handle.lock:
+        with self._table.lock:
             before = self._state_before()
             if before is None:
                 self.replay.add(state, action, reward, None, False, terminal)
@@ -119,21 +118,24 @@ class ReplayMemory(Adapter):
         return found
 
     def reset(self) -> None:
-        self._handle.write(partial(self._replace, None))
+        self._replace(None)
 
-    def _replace(self, steps: Steps | None, writer: Writer) -> None:
-        """One writing call, so that no commit can fall between dropping and adding."""
-        rows = None if steps is None else writer.lay_out(steps)
-        writer.clear()
-        self._notes["first"] = writer.store.log.stop
-        if rows:
-            writer.append(*rows)
+    def _replace(self, rows: Transitions | None) -> None:
+        """One transaction, so that no commit can fall between dropping and adding."""
+        with self._table.lock:
+            if rows:
+                self._table.check(rows)
+            self._table.clear()
+            self._adapter_state["first"] = self.replay.added
+            if rows:
+                self._table.append(rows, may_commit=False)
 
     def getMinibatch(self) -> tuple[Array, ...]:
         """(prestates, actions, rewards, poststates, terminals), drawn with replacement."""
-        with self._handle.lock:
+        with self._table.lock:
             self._index()
-            rng, (positive, others) = self._handle.rng, (tree.total() for tree in self._kinds)
+            rng = self._table.rng
+            positive, others = (tree.total() for tree in self._kinds)
             if not positive + others:
                 raise EmptyError("cannot sample: no row has a predecessor in its episode yet")
             if self.priority and positive and others:
@@ -156,12 +158,12 @@ class ReplayMemory(Adapter):
             batch = self.replay.get(range(at, min(at + _BLOCK_ROWS, held.stop)), fields="reward")
             is_positive = batch.reward > 0
             for tree, kind in zip(self._kinds, (is_positive, ~is_positive), strict=True):
-                tree.set(batch.ids, (kind & batch.has_next_obs).astype(np.float32), False)
+                tree.set(batch.ids, (kind & batch.has_next_obs).astype(np.float32), mark=False)
         self._indexed = held.stop
 
     def save(self, fname: PathLike, size: int) -> None:
         """Writes the oldest `size` rows to one .npz file of exactly this name, atomically."""
-        with self._handle.lock:
+        with self._table.lock:
             ids = self.replay.ids[: whole_number(size, "size", 0)]
             step = max(1, _BLOCK_BYTES // self._state.size)
 
@@ -180,9 +182,5 @@ class ReplayMemory(Adapter):
         count = len(ends)
         follows = np.concatenate([[False], ~ends[:-1]])[:count]
         before = states[np.arange(count) - follows]  # A row that follows none keeps its own state.
-        streams = np.zeros(count, np.int64)
-        flags = ends & follows, ends & ~follows
-        steps = Steps(
-            count, before, actions, rewards, states, *flags, None, streams, has_next_obs=follows
-        )
-        self._handle.write(partial(self._replace, steps))
+        step = before, actions, rewards, states, ends & follows, ends & ~follows
+        self._replace(transitions_of(step, None, 0, count, has_next_obs=follows))

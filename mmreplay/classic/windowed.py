@@ -3,12 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmreplay import updates
 from mmreplay._util.state import Seed
 from mmreplay._util.values import Array, Ids, as_array, as_ids, whole_number
 from mmreplay.batch import Batch
@@ -17,7 +15,7 @@ from mmreplay.errors import ArgumentError, OutOfRangeError
 from mmreplay.sampling import samplers
 from mmreplay.sampling.samplers import Prioritized
 from mmreplay.schema import MAX_STACK_DEPTH, MAX_STREAMS, Field, Stack
-from mmreplay.storage.rows import Steps
+from mmreplay.sources.adding import transitions_of
 
 __all__ = ["PriorityExperienceReplay", "ReplayMemory"]
 
@@ -75,12 +73,12 @@ class _Windowed(Adapter):
                 arrays[name] = self._stacks(arrays[name], name)
             before, actions, rewards, after, ends = arrays.values()
             streams = np.arange(count) % MAX_STREAMS
-            steps = Steps(
-                count, before, actions, rewards, after, ends.reshape(-1), False, None, streams
-            )
-            self._handle.write(
-                partial(updates.append, self._handle.selector, steps, self._priority)
-            )
+            step = before, actions, rewards, after, ends.reshape(-1), False
+            rows = transitions_of(step, None, streams, count)
+            if self._priority is not None:
+                samplers.require_priorities(self.replay.sampler, "priority")
+                rows.priorities = np.full(count, self._priority, np.float32)
+            self._table.append(rows)
 
     def _stacks(self, states: Array, name: str) -> Array:
         """Axes of length 1 may come and go, and a state may be flat; nothing else may differ."""
@@ -111,7 +109,7 @@ class ReplayMemory(_Windowed):
 
         At most `batch_size` are drawn. `indexes` names the rows instead, counted from the oldest.
         """
-        with self._handle.lock:
+        with self._table.lock:
             if indexes is not None:
                 ids = self._ids(indexes)
             else:
@@ -144,7 +142,10 @@ class PriorityExperienceReplay(_Windowed):
 
     @property
     def _sampler(self) -> Prioritized:
-        return samplers.prioritized(self.replay.sampler, "PriorityExperienceReplay")
+        sampler = self.replay.sampler
+        samplers.require_priorities(sampler, "PriorityExperienceReplay")
+        assert isinstance(sampler, Prioritized)
+        return sampler
 
     @property
     def e(self) -> float:
@@ -167,10 +168,10 @@ class PriorityExperienceReplay(_Windowed):
     ) -> tuple[list[Array], Ids, Array, float, int]:
         """(rows, handles, masses, total mass, rows held): a row from each part of the mass."""
         replay = self.replay
-        with self._handle.lock:
+        with self._table.lock:
             batch = replay.sample(batch_size) if indexes is None else replay.get(self._ids(indexes))
-            masses = self._handle.selector.masses(self._handle.store)
-            return _as_list(batch), batch.ids, masses.masses(batch.ids), masses.total(), len(replay)
+            masses = self._table.masses(batch.ids)
+            return _as_list(batch), batch.ids, masses, replay.total_mass, len(replay)
 
     def update(self, idx_list: ArrayLike, error_list: ArrayLike) -> None:
         """A signed error counts by its size. Handles of rows that have left are skipped."""

@@ -2,10 +2,10 @@
 
 import click
 
-from mmreplay import maintenance
 from mmreplay.cli.command import CommandError, examples, json_option
 from mmreplay.cli.output import print_json, printable
-from mmreplay.maintenance import Report
+from mmreplay.table import repair as repairing
+from mmreplay.table.repair import Report
 
 LISTED_RANGES = 20
 
@@ -18,7 +18,7 @@ def verify(store: str, as_json: bool) -> None:
 
     Names each damaged file and the ids that it costs, and then exits with status 1.
     """
-    report = maintenance.verify(store)
+    report = repairing.verify(store)
     _print(report, as_json=as_json)
     if report.faults:
         raise CommandError(
@@ -38,7 +38,7 @@ def repair(store: str, dest: str, as_json: bool) -> None:
 
     STORE is never changed. In DEST the transitions keep their order and are numbered from 0.
     """
-    report = maintenance.repair(store, dest)
+    report = repairing.repair(store, dest)
     _print(report, as_json=as_json)
     if not as_json:
         lost = report.held - report.intact

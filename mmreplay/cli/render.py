@@ -80,11 +80,11 @@ def render(
         raise CommandError(f"{out} already exists; pass --force to replace it")
     with mmreplay.open(store, "r") as replay:
         with progress(len(replay), "finding episodes", " transitions") as advance:
-            runs = runs_of(replay._handle.store, advance=advance)
+            runs = replay._table.read(runs_of, None, advance)
         count = len(runs["first"]) if runs else 0
         if runs is None or not -count <= episode < count:
             raise CommandError(f"{store} holds {count:,} episodes, so there is no number {episode}")
-        ids = ids_of(replay._handle.store, runs["first"][episode])
+        ids = replay._table.read(ids_of, runs["first"][episode])
         names = cameras(replay, fields)
         images = rendering.film(replay, ids, names, frames or _MOST_FRAMES[suffix], scale)
     with workspace(os.path.abspath(out)) as stage:

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from mmreplay import opening
 from mmreplay._util.progress import progress
 from mmreplay._util.staging import is_vacant, publish, workspace
+from mmreplay._util.state import Seed
 from mmreplay._util.system import explained, sync_file, sync_folder
 from mmreplay._util.values import PathLike, absolute_path, as_ids, real_number, whole_number
 from mmreplay.datasets import formats
@@ -20,11 +21,13 @@ from mmreplay.datasets.core.export import Export, Run, walk
 from mmreplay.datasets.core.summary import Summary
 from mmreplay.errors import ArgumentError, CastError, EmptyError, ExistsError
 from mmreplay.replay import Replay
-from mmreplay.storage.read_ahead import read_ahead
+from mmreplay.sources.gathering import OneTable
+from mmreplay.sources.mixes import Mix
+from mmreplay.sources.source import Source
 
 
 def export_dataset(
-    replay: Replay | PathLike,
+    replay: Source | PathLike,
     dest: PathLike,
     format: str | None = None,
     *,
@@ -32,11 +35,11 @@ def export_dataset(
     episodes: ArrayLike | None = None,
     min_return: float | None = None,
     fraction: float = 1.0,
-    seed: object = 0,
+    seed: Seed = 0,
     zarr_format: int = 3,
     force: bool = False,
 ) -> Summary:
-    """Writes a store, episode by episode, in `format` or in the one that the suffix tells.
+    """Writes a store, a mix or shards, episode by episode, in `format` or as the suffix tells.
 
     The selections combine: a range of `ids`, `episodes` by their places in `replay.episodes()`,
     a `min_return`, and a seeded `fraction` of the episodes that are left. A writer commits first.
@@ -50,12 +53,14 @@ def export_dataset(
     for other in formats.FORMATS:
         if other.check_dest:
             other.check_dest(given_dest, chosen.name)
-    with _one_commit(replay, dest) as reader:
-        _require_replaceable(dest, reader.path, force=force)
-        runs = [run for run in _runs(reader, ids, episodes, min_return) if next(keep)]
+    with _one_commit(replay, dest) as one:
+        reader = Replay(one.table)
+        stores = [store.path for store in (replay.replays if isinstance(replay, Mix) else [reader])]
+        _require_replaceable(dest, stores, force=force)
+        runs = [run for run in _runs(one, ids, episodes, min_return) if next(keep)]
         if not runs:
             raise EmptyError(
-                f"there is nothing to export: no transition of {reader.path} is selected"
+                f"there is nothing to export: no transition of {', '.join(stores)} is selected"
             )
         summary.transitions = sum(run.length for run in runs)
         summary.episodes = len(runs)
@@ -68,7 +73,7 @@ def export_dataset(
             workspace(dest) as stage,
             explained(f"write {dest}"),
             progress(summary.transitions, "exporting", " transitions") as advance,
-            read_ahead(reader._handle.store, summary.transitions) as look,
+            one.table.read_ahead(summary.transitions) as look,
         ):
             export = Export(
                 reader,
@@ -81,37 +86,32 @@ def export_dataset(
             new = f"{stage.folder}/new"
             assert chosen.write is not None
             chosen.write(export, new)
-            _require_replaceable(dest, reader.path, force=force)
+            _require_replaceable(dest, stores, force=force)
             _sync_all(new)
             publish(stage, new, dest)
     return summary
 
 
 @contextmanager
-def _one_commit(replay: object, dest: str) -> Iterator[Replay]:
-    """A reader that nothing moves on. Its maps outlive whatever a writer evicts meanwhile."""
-    if hasattr(replay, "_as_one_store"):  # a ShardedReplay
-        with replay._as_one_store(dest) as whole, _one_commit(whole, dest) as reader:
-            yield reader
-        return
-    if not isinstance(replay, Replay):
-        reader = opening.open(absolute_path(replay, "replay"), "r")
-    elif replay._handle.writer is None:
-        with replay._handle.lock:
-            yield replay
-        return
-    else:
-        with replay._handle.lock:
-            replay.commit()
-            reader = opening.open(replay.path, "r")
-    with reader:
-        yield reader
+def _one_commit(replay: object, dest: str) -> Iterator[OneTable]:
+    """A table that nothing moves on. Its maps outlive whatever a writer evicts meanwhile."""
+    with ExitStack() as stack:
+        if not isinstance(replay, Source):
+            replay = stack.enter_context(opening.open(absolute_path(replay, "replay"), "r"))
+        one = stack.enter_context(replay._as_one_table(dest))
+        stack.callback(one.table.close, commit=False)
+        yield one
 
 
-def _runs(reader: Replay, ids: object, places: object, min_return: object) -> Iterator[Run]:
+def _runs(one: OneTable, ids: object, places: object, min_return: object) -> Iterator[Run]:
     if ids is not None and not (isinstance(ids, range) and ids.step == 1):
         raise CastError(f"ids: expected a range with step 1, got {ids!r:.80}")
-    found = reader.episodes()
+    if ids is not None and one.names is None:
+        raise ArgumentError("ids: each store of a mix has its own; select by `episodes` instead")
+    names = one.names or (lambda own: own)
+    found = Replay(one.table).episodes()
+    order = np.argsort(names(as_ids([episode.first_id for episode in found])))
+    found = [found[place] for place in order.tolist()]
     if places is not None:
         wanted = as_ids(places, "episodes").ravel().tolist()
         if outside := [place for place in wanted if not -len(found) <= place < len(found)]:
@@ -124,25 +124,26 @@ def _runs(reader: Replay, ids: object, places: object, min_return: object) -> It
         found = [episode for episode in found if np.all(episode.total_reward >= least)]
     for episode in found:
         run = Run(episode.stream, episode.first_id, episode.last_id, episode.length)
-        if ids is None or (run.first in ids and run.last in ids):
+        first, last = (0, 0) if ids is None else names(as_ids([run.first, run.last])).tolist()
+        if ids is None or (first in ids and last in ids):
             yield run
-        elif run.first < ids.stop and run.last >= ids.start:
-            parts = (
-                p[(ids.start <= p) & (p < ids.stop)]
-                for p in walk(reader._handle.store, run, 1 << 16)
-            )
+        elif first < ids.stop and last >= ids.start:
+            named = ((own, names(own)) for own in walk(one.table, run, 1 << 16))
+            parts = (own[(ids.start <= name) & (name < ids.stop)] for own, name in named)
             if inside := [(int(p[0]), int(p[-1]), len(p)) for p in parts if len(p)]:
                 yield Run(run.stream, inside[0][0], inside[-1][1], sum(part[2] for part in inside))
 
 
-def _require_replaceable(dest: str, store: str, *, force: bool) -> None:
+def _require_replaceable(dest: str, stores: list[str], *, force: bool) -> None:
     if is_vacant(dest):
         return
     if not force:
         raise ExistsError(errno.EEXIST, f"{dest} already exists; pass `force` to replace it")
     marks = (os.path.join(dest, mark) for known in formats.FORMATS for mark in known.folder_marks)
     is_dataset = not os.path.isdir(dest) or any(map(os.path.exists, marks))
-    if not is_dataset or os.path.commonpath([dest, store]) in (dest, store):
+    if not is_dataset or any(
+        os.path.commonpath([dest, store]) in (dest, store) for store in stores
+    ):
         raise ExistsError(errno.EEXIST, f"{dest} is not a dataset, so even `force` leaves it alone")
 
 

@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from mmreplay import opening
 from mmreplay._util import state
 from mmreplay._util.progress import progress
 from mmreplay._util.staging import STAGE_PREFIX, staged
-from mmreplay._util.values import Array, PathLike, absolute_path, whole_number
+from mmreplay._util.values import Array, PathLike, absolute_path, as_ids, whole_number
 from mmreplay.batch import differ
 from mmreplay.datasets import formats
 from mmreplay.datasets.containers.files import files_under, visible_files
@@ -29,11 +28,12 @@ from mmreplay.datasets.core.summary import Summary
 from mmreplay.datasets.formats.base import Format
 from mmreplay.errors import ArgumentError, Error, ExistsError, FormatError, NotFoundError
 from mmreplay.replay import Replay
-from mmreplay.sampling import priorities
+from mmreplay.sampling import queries
 from mmreplay.schema import MAX_STREAMS
-from mmreplay.storage.claim import has_store
-from mmreplay.storage.rows import Steps
-from mmreplay.storage.writer import Writer
+from mmreplay.sources.adding import transitions_of
+from mmreplay.table import Table, has_store
+from mmreplay.table.opening import Options, open_staged
+from mmreplay.table.priorities import checked_priorities
 from mmreplay.transitions import Boundary, Transitions
 
 
@@ -45,7 +45,7 @@ def import_dataset(
     fields: Fields | None = None,
     max_episode_steps: int | None = None,
     fraction: float = 1.0,
-    seed: object = 0,
+    seed: state.Seed = 0,
     append: bool = False,
     force: bool = False,
 ) -> Summary:
@@ -85,7 +85,7 @@ def import_dataset(
         ):
             _name_unused_metadata(job, replay)
             for block in itertools.chain([first], blocks):
-                replay._handle.write(partial(_store, replay, block, job.summary))
+                _store(replay._table, block, job.summary)
                 advance(len(block))
     return job.summary
 
@@ -182,7 +182,7 @@ def _destination(
     replacing = force and has_store(dest)
     beside = os.path.join(os.path.dirname(dest), STAGE_PREFIX + os.urandom(8).hex())
     target = beside if replacing else dest
-    with staged(target) as stage, opening.open_staged(stage, **options) as replay:
+    with staged(target) as stage, Replay(open_staged(stage, Options(**options))) as replay:
         replay.metadata = state.copy_of_metadata(job.metadata)
         with _dropped_on_failure(replay):
             yield replay
@@ -198,24 +198,19 @@ def _dropped_on_failure(replay: Replay) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        replay._handle.close(commit=False)
+        replay._table.close(commit=False)
         raise
 
 
-def _store(replay: Replay, block: Transitions, summary: Summary, writer: Writer) -> None:
-    store, count = writer.store, len(block)
-    values = block.obs, block.action, block.reward, block.next_obs
-    flags = block.terminated, block.truncated
-    streams = np.full(count, whole_number(block.streams, "stream", 0, MAX_STREAMS - 1))
-    rows, columns = writer.lay_out(
-        Steps(count, *values, *flags, block.extras, streams, has_next_obs=block.has_next_obs)
-    )
-    rows.first[:] = block.boundaries
-    start = store.log.stop
-    writer.append(rows, columns)
-    ids = np.arange(start, start + count)
+def _store(table: Table, block: Transitions, summary: Summary) -> None:
+    count = len(block)
+    step = block.obs, block.action, block.reward, block.next_obs, block.terminated, block.truncated
+    stream = whole_number(block.streams, "stream", 0, MAX_STREAMS - 1)
+    rows = transitions_of(step, block.extras, stream, count, has_next_obs=block.has_next_obs)
+    rows.boundaries = block.boundaries
     if block.priorities is not None:
-        given = priorities.checked(block.priorities, ids.shape, "priority")
-        replay._handle.selector.priorities.update(store, ids, given, own=False)
+        rows.priorities = checked_priorities(block.priorities, (count,), "priority")
+    table.append(rows)
+    stored = table.read(queries.boundaries, as_ids(table.ids[-count:]))
     summary.transitions += count
-    summary.episodes += int((~store.log.beginnings(ids[ids >= store.log.start])[1]).sum())
+    summary.episodes += int((stored != Boundary.NO_START).sum())

@@ -155,10 +155,8 @@ def declare(replay: Replay, **fields: tuple[spaces.Space, object]) -> None:
     """Gives a store that has no schema yet the dtypes of each (space, first value)."""
     if not isinstance(replay, Replay):  # the first transition settles that of a ShardedReplay
         return
-    with replay._handle.lock:
-        header = replay._handle.store.header
-        if header.columns.schema is None:
-            header.declared = {k: _dtypes(*pair) for k, pair in fields.items()} | header.declared
+    if replay._table.columns.schema is None:
+        replay._table.declare({name: _dtypes(*pair) for name, pair in fields.items()})
 
 
 def _dtypes(space: spaces.Space, value: object) -> object:

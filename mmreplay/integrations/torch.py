@@ -1,7 +1,6 @@
 """Handing batches to PyTorch and TorchRL."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -9,22 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.values import absolute_path, true_or_false, whole_number
+from mmreplay._util.values import PathLike, absolute_path, true_or_false, whole_number
 from mmreplay.batch import Batch, mapped
 from mmreplay.errors import ArgumentError, CastError, needs, warn
-from mmreplay.mixing import Mix
 from mmreplay.replay import Replay
+from mmreplay.sampling.plan import field_names
 from mmreplay.sampling.samplers import Uniform
-from mmreplay.sampling.selection import field_names
-from mmreplay.verbs import Sampling
+from mmreplay.sources.mixes import Mix
+from mmreplay.sources.source import Source
 
 with needs("torch"):
     import torch
 
 from mmreplay.integrations._torch import reading
+from mmreplay.integrations._torch.mixes import MixOrigin
+from mmreplay.integrations._torch.origin import Origin
 from mmreplay.integrations._torch.parent import InParent
 from mmreplay.integrations._torch.plan import Plan, Planner, Rank
-from mmreplay.integrations._torch.source import Source, is_writer
 
 __all__ = ["ReplayDataset", "to_tensordict", "to_torch"]
 
@@ -37,7 +37,7 @@ class _Tensors(Batch):
         return mapped(self, torch.Tensor.pin_memory, _Tensors)
 
 
-def to_torch(batch: Batch, device: Any = "cpu") -> Batch:
+def to_torch(batch: Batch, device: "torch.device | str" = "cpu") -> Batch:
     """The batch with tensors for arrays. On the CPU they share the arrays' memory.
 
     To a CUDA device they go through pinned memory, and the call does not wait for the copy.
@@ -45,7 +45,7 @@ def to_torch(batch: Batch, device: Any = "cpu") -> Batch:
     return mapped(batch, partial(_tensor, torch.device(device)), _Tensors)
 
 
-def _tensor(device: Any, array: Any) -> Any:
+def _tensor(device: "torch.device", array: object) -> "torch.Tensor":
     tensor = torch.as_tensor(array)
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -54,7 +54,7 @@ def _tensor(device: Any, array: Any) -> Any:
     return tensor.to(device)
 
 
-def to_tensordict(batch: Batch, device: Any = "cpu") -> Any:
+def to_tensordict(batch: Batch, device: "torch.device | str" = "cpu") -> Any:
     """The batch in TorchRL's layout. Extras, `index` and `priority_weight` are at the root."""
     with needs("tensordict"):
         from tensordict import TensorDict
@@ -101,12 +101,12 @@ class ReplayDataset(torch.utils.data.IterableDataset):
     `replay`, are read when an iteration starts.
 
     Without a `seed`, each iteration takes one from torch; with one, `set_epoch` varies the draws.
-    `options` go to `sample` or `epochs`, or with a `length` to `sample_sequences`.
+    `options` go to `sample`, or with a `length` to `sample_sequences`, or else to `epochs`.
     """
 
     def __init__(
         self,
-        replay: Replay | str | os.PathLike[str],
+        replay: Replay | Mix | PathLike,
         batch_size: int,
         *,
         batches: int | None = None,
@@ -126,10 +126,10 @@ class ReplayDataset(torch.utils.data.IterableDataset):
         self._options = options
         self._iterations = 0
 
-        source = _source_of(replay, self._is_epoch)
-        with source.open(sampler=Uniform()) as reader:
+        origin = _origin_of(replay, self._is_epoch)
+        with origin.open(sampler=Uniform()) as reader:
             reading.check(reader, options, self._is_epoch)
-        self._planner = Planner(source, true_or_false(distributed, "distributed"))
+        self._planner = Planner(origin, true_or_false(distributed, "distributed"))
         self._plan_of_parent = InParent(self._planner.plan)
         rank = self._planner.rank()
         self._require_equal_shares(rank)
@@ -140,8 +140,8 @@ class ReplayDataset(torch.utils.data.IterableDataset):
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next iteration, and makes an epoch cover the ids committed by now."""
         self._planner.epoch = whole_number(epoch, "epoch", 0)
-        with self._planner.source.open() as reader:
-            self._planner.ids = reader.ids
+        with self._planner.origin.open() as reader:
+            self._planner.ids = reader.ids if isinstance(reader, Replay) else reader._held()
         self._worker_set_epoch = torch.utils.data.get_worker_info() is not None
 
     def __iter__(self) -> Iterator[Batch]:
@@ -178,7 +178,7 @@ class ReplayDataset(torch.utils.data.IterableDataset):
         self, plan: Plan, key: list[int], worker: tuple[int, int], in_worker: bool
     ) -> Iterator[Batch]:
         options = {"ids": plan.ids, "rng": key} | self._options
-        with self._planner.source.open(in_worker) as reader:
+        with self._planner.origin.open(in_worker, settings=plan.settings) as reader:
             batches = reading.share_of_epoch(reader, self._batch_size, options, plan.rank, worker)
             yield from map(to_torch, batches)
 
@@ -190,7 +190,7 @@ class ReplayDataset(torch.utils.data.IterableDataset):
         numbers = itertools.islice(
             itertools.count(), first, self._batches, workers * plan.rank.total
         )
-        with closing(self._planner.source.follow(plan.settings, in_worker)) as replays:
+        with closing(self._planner.origin.follow(plan.settings, in_worker)) as replays:
             for number, replay in zip(numbers, replays, strict=False):
                 draw = reading.draw_method(replay, self._options)
                 rng = np.random.default_rng([*key, number])
@@ -199,27 +199,28 @@ class ReplayDataset(torch.utils.data.IterableDataset):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_shared" in state:  # as version 0.1.0 pickled it
             epoch, start, stop = state.pop("_shared").tolist()
-            source = Source(state.pop("_path"), None, state.pop("_sampler"))
-            planner = Planner(source, True, epoch, range(start, stop))
+            origin = Origin(state.pop("_path"), None, state.pop("_sampler"))
+            planner = Planner(origin, True, epoch, range(start, stop))
             state["_planner"] = planner
             state["_plan_of_parent"] = InParent(planner.plan)
             state["_worker_set_epoch"] = False
         self.__dict__.update(state)
 
 
-def _source_of(replay: Replay | str | os.PathLike[str], is_epoch: bool) -> Source:
-    if isinstance(replay, Sampling) and not isinstance(replay, Replay):
-        kind = "a mix" if isinstance(replay, Mix) else "a ShardedReplay"
-        raise CastError(
-            f"replay: a dataset reads one store, and this is {kind}. Make a dataset of each "
-            "store, or draw in the background with mmreplay.Prefetch."
-        )
+def _origin_of(replay: Source | PathLike, is_epoch: bool) -> Origin | MixOrigin:
+    if isinstance(replay, Mix):
+        return MixOrigin(replay)
+    if not isinstance(replay, Source):
+        return Origin(absolute_path(replay, "replay"), None)
     if not isinstance(replay, Replay):
-        return Source(absolute_path(replay, "replay"), None)
-    if is_epoch:  # which uses neither the sampler nor the priorities
-        if is_writer(replay):
+        raise CastError(
+            "replay: a dataset's workers open the stores themselves, and those of a ShardedReplay "
+            "are on other nodes. Draw in the background with mmreplay.Prefetch."
+        )
+    if is_epoch:  # An epoch uses neither the sampler nor the priorities.
+        if replay._table.is_writer:
             replay.commit()
-        return Source(replay.path, None)
-    source = Source(replay.path, replay)
-    source.settings()  # the caller may close its reader before the first iteration
-    return source
+        return Origin(replay.path, None)
+    origin = Origin(replay.path, replay)
+    origin.settings()  # The caller may close its reader before the first iteration.
+    return origin

@@ -1,11 +1,11 @@
-"""What the kernel offers. Nothing in it is thread-safe: callers hold the store's lock.
+"""What the kernel offers. One thread at a time may use an object, but each pin is one of its own.
 
 A *ref* names an observation: ``2 * id`` for obs and ``2 * id + 1`` for next_obs. Where padding is
 allowed, a negative id or ref reads as zeros. Ids and refs are C-contiguous int64 arrays.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,12 +29,14 @@ def crc32c(data: bytes | memoryview | _Array, seed: int = 0) -> int: ...
 def recycled(shape: _Shape, dtype: np.dtype[Any]) -> _Array:
     """As `np.empty`, in the memory of earlier batches that are gone."""
 
-def load_zstd() -> None: ...
-def while_pinned(paths: Iterable[str], call: Callable[[], None]) -> None:
+def maps_in_use() -> tuple[int, int]:
+    """How many maps this process has of stores' files, and their bytes."""
+
+def while_holding(paths: Iterable[str], call: Callable[[], None]) -> None:
     """If `call` removes these files, their space is freed a moment later, on another thread."""
 
 def sync_later(path: str) -> None: ...
-def wait_for_chores() -> None: ...
+def wait_for_background() -> None: ...
 def start_writeback(descriptor: int) -> None: ...
 def clock() -> float: ...
 
@@ -54,16 +56,42 @@ class Mutex:
     def forget_other_threads(self) -> None:
         """For a forked child, in which no other thread exists to hold the lock or wait for it."""
 
-class Files:
-    paths: list[str]
+class Map:
+    room: int
+    @staticmethod
+    def of(path: str, room: int) -> Map | None:
+        """None if the file opens, but cannot be mapped. `room` may reach past its end."""
+
+class Written:
+    """The bytes that one file had after a flush, and their checksums. It never changes."""
+
+    data: Map | bytes | None
+    sums: Map | bytes | None
+    inodes: tuple[int, int]
     def __init__(
         self,
-        paths: list[str],
-        salt: int,
-        first: int,
-        layouts: list[tuple[int, int, int, int, int, str]],
+        size: int,
+        tail_sum: int,
+        data: Map | bytes | None,
+        sums: Map | bytes | None,
+        path: str = "",
+        inodes: tuple[int, int] = (0, 0),
     ) -> None:
-        """Each layout is (depth, outer, inner, pitch, pixel, codec)."""
+        """Without `data`, each read opens `path` and its checksums, and expects these inodes."""
+
+class _Packer(Protocol):
+    def pack(self, frame: bytes, /) -> bytes: ...
+    def unpack(self, record: bytes, /) -> bytes: ...
+
+# These are depth, outer, inner, pitch, pixel, patches and packer; see mm_layout in simd.h.
+_Layout = tuple[int, int, int, int, int, bool, _Packer | None]
+
+class Files:
+    paths: list[str]
+    written: tuple[Written | None, ...]
+    def __init__(self, paths: list[str], salt: int, first: int, layouts: list[_Layout]) -> None: ...
+    def pin(self) -> Files:
+        """A copy that goes on showing these bytes, whatever happens to the original."""
     @property
     def first(self) -> int: ...
     @property
@@ -75,27 +103,35 @@ class Files:
     def put(self, index: int, data: bytes) -> None: ...
     def pending(self, index: int) -> tuple[bytes, bytes, int]:
         """What to append to a file and to its checksums, and the tail sum that results."""
-    def map(self, index: int, size: int, sums_path: str, growing: bool, anew: bool = False) -> None:
-        """Prepares a file for `settle`; changes nothing that can be read."""
-    def settle(self, rows: int, sizes: list[int], tail_sums: list[int]) -> None:
-        """Reads these sizes from the maps from now on, and drops what was pending."""
+    def mark_written(
+        self,
+        rows: int,
+        written: tuple[Written | None, ...],
+        earlier: tuple[Written | None, ...] | None = None,
+    ) -> None:
+        """Reads these from now on, and drops what was pending.
+
+        The blocks that were checked in `earlier`, or else in the present ones, stay checked.
+        """
     def read(self, index: int, at: int, size: int) -> bytes: ...
-    def block_sums(self, index: int, count: int) -> bytes: ...
+    def block_sums(self, index: int, at: int, data: bytes) -> bytes:
+        """The checksums of the whole blocks of `data`, which begins at a block."""
     def records(self, index: int, numbers: _Ids, width: int) -> NDArray[np.uint8]: ...
     def damaged_blocks(self, index: int) -> list[int]: ...
-    def close(self) -> None: ...
 
 def discounted_sums(rewards: NDArray[np.float32], gamma: float) -> NDArray[np.float32]:
     """Along the last axis."""
 
-class Rule:
+class Eligibility:
     """What an id needs in order to be drawn; see mm_rule in log.h."""
 
     def __init__(
         self,
+        *,
         history: int = 1,
         ahead: int = 1,
         span: int = 1,
+        horizon: int = 0,
         stride: int = 1,
         sequence: bool = False,
         cross_runs: bool = False,
@@ -109,7 +145,7 @@ class Log:
     def __init__(
         self,
         columns: list[tuple[_Shape, np.dtype[Any], bool]],
-        screens: list[tuple[_Shape, np.dtype[Any]]],
+        frame_columns: list[tuple[_Shape, np.dtype[Any]]],
         threads: int,
     ) -> None:
         """A column's flag says that each row holds obs and then next_obs."""
@@ -121,9 +157,11 @@ class Log:
     def segments(self) -> tuple[Any, ...]: ...
     @property
     def n_streams(self) -> int: ...
+    def pin(self) -> Log:
+        """A log that goes on showing these rows, whatever is appended, written or evicted."""
     def set_segments(self, segments: tuple[Files, ...], start: int, stop: int) -> None: ...
-    def tails(self) -> bytes: ...
-    def set_tails(self, data: bytes) -> None: ...
+    def stream_states(self) -> bytes: ...
+    def set_stream_states(self, data: bytes) -> None: ...
     @property
     def is_cold(self) -> bool: ...
     def take_warmth(self, other: Log) -> None:
@@ -133,27 +171,29 @@ class Log:
     def require(self, ids: _Ids) -> None: ...
     def require_known(self, ids: _Ids) -> None:
         """For updates, where evicted ids and -1 are normal."""
-    def take(self, columns: list[int], indices: _Ids, refs: bool = False) -> list[_Array]:
+    def take(self, columns: list[int], indices: _Ids, *, refs: bool = False) -> list[_Array]:
         """With ids, `~column` stands for the next_obs of a paired column."""
+    def take_stretch(self, column: int, ids: _Ids) -> _Array:
+        """The same for ascending ids. It is ten times quicker if they are consecutive."""
     def gather(
         self,
-        screen: int,
+        frame_column: int,
         obs_refs: _Ids | None,
         next_refs: _Ids | None,
         given: tuple[_Array | None, _Array | None] | None = None,
     ) -> list[Any]:
         """The observations of two lists of refs, in new arrays or in those given."""
-    def excerpt(
-        self, screen: int, obs_refs: _Ids | None, next_refs: _Ids | None
-    ) -> tuple[tuple[int, int, int, int, int, str], list[_Array]] | None:
-        """A layout and three files; see mm_excerpt in log.h."""
-    def refs(self, ids: _Ids, after: bool) -> _Ids: ...
-    def slides(self, screen: int, ids: _Ids) -> _Flags:
+    def copy_records(
+        self, frame_column: int, obs_refs: _Ids | None, next_refs: _Ids | None
+    ) -> tuple[_Layout, list[_Array]] | None:
+        """A layout and three files; see mm_copy_records in log.h."""
+    def refs(self, ids: _Ids, *, after: bool) -> _Ids: ...
+    def slides(self, frame_column: int, ids: _Ids) -> _Flags:
         """Whether next_obs is obs moved on by one frame, as the newest segment frames them."""
     def endings(self, ids: _Ids) -> tuple[_Flags, _Flags, _Flags, _Ids]:
         """terminated, truncated, has_next_obs and stream."""
     def discounts(
-        self, terminated: _Flags, steps: _Ids | None, gamma: float, wide: bool
+        self, terminated: _Flags, steps: _Ids | None, gamma: float, *, wide: bool
     ) -> tuple[_Array, _Ids]:
         """The discounts, as float64 if `wide`, and the steps; None stands for one step each."""
     def beginnings(self, ids: _Ids) -> tuple[_Flags, _Flags]:
@@ -161,21 +201,21 @@ class Log:
     def pieces(self, ids: _Ids) -> tuple[_Ids, _Ids, _Ids]:
         """Divides ids that skip no step by run: each id's piece, and each piece's two ends."""
     def reach(
-        self, ids: _Ids, length: int, sequence: bool, cross_runs: bool = False
+        self, ids: _Ids, length: int, *, sequence: bool, cross_runs: bool = False
     ) -> tuple[_Ids, _Ids]:
         """The number of rows in each window, and its last id."""
     def windows(
-        self, ids: _Ids, length: int, sequence: bool, cross_runs: bool = False
+        self, ids: _Ids, length: int, *, sequence: bool, cross_runs: bool = False
     ) -> tuple[_Ids, _Ids, _Ids]:
         """The ids of each window, padded with -1, and then as `reach`."""
-    def histories(self, refs: _Ids, length: int, repeat: bool) -> tuple[_Ids, _Ids]:
+    def histories(self, refs: _Ids, length: int, *, repeat: bool) -> tuple[_Ids, _Ids]:
         """The refs that lead up to each ref, and how many of them are not padding."""
     def offsets(self, ids: _Ids, steps: _Ids) -> _Ids:
         """The id so many steps along each run, or -1."""
     def behind(self, ids: _Ids) -> _Ids:
         """The held rows before each in its run."""
-    def drawable(self, ids: _Ids, rule: Rule) -> _Flags: ...
-    def draw(self, bit_generator: np.random.BitGenerator, count: int, rule: Rule) -> _Ids:
+    def drawable(self, ids: _Ids, rule: Eligibility) -> _Flags: ...
+    def draw(self, bit_generator: np.random.BitGenerator, count: int, rule: Eligibility) -> _Ids:
         """Uniform draws by rejection; fewer than `count` where drawable ids are rare."""
 
 class Slot:
@@ -190,6 +230,7 @@ class Appender:
     until_id: int
     until_pending: int
     deadline: float
+    is_busy: bool  # A packer is running, in the middle of a row.
     def __init__(self, log: Log, plans: tuple[Any, ...], slots: list[Slot]) -> None:
         """`plans` nests the slots as obs, next_obs, action, reward and extras are nested."""
     @property
@@ -209,22 +250,14 @@ class Appender:
     def due(self) -> bool: ...
     def flushed(self) -> None: ...
     def update_digests(self) -> None: ...
-    def enter_segment(self, size: int, new_layouts: bool) -> None: ...
+    def enter_segment(self, size: int, *, new_layouts: bool) -> None: ...
     def regroup(self, segment: Files) -> None: ...
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        stream: Any,
-        extras: Any,
-        first: Any,
-    ) -> bool:
-        """False, with nothing stored, if upkeep is due or the arguments need a closer look."""
-    def add_batch(self, *fields: Any) -> bool:
+    def add(self, *step: object) -> bool:
+        """Takes obs, action, reward, next_obs, terminated, truncated, stream, extras and first.
+
+        Returns False, with nothing stored, if a rollover is due or they need a closer look.
+        """
+    def add_batch(self, *step: object) -> bool:
         """Likewise for one step of several streams."""
     def add_rows(
         self,
@@ -236,7 +269,7 @@ class Appender:
         first: NDArray[np.int8],
         position: int,
     ) -> int:
-        """Appends `rows[position:]` until upkeep is due, and returns the position reached."""
+        """Appends `rows[position:]` until rollover is due, and returns the position reached."""
 
 def as_priorities(wide: NDArray[np.float64]) -> NDArray[np.float32]:
     """Flat and narrowed. The first value that cannot be a priority is raised in a ValueError."""
@@ -251,10 +284,10 @@ class Tree:
 
     @property
     def stop(self) -> int: ...
-    def configure(self, alpha: float, epsilon: float, ranked: bool) -> None: ...
+    def configure(self, alpha: float, epsilon: float, *, ranked: bool) -> None: ...
     def cover(self, start: int, stop: int, priority: float) -> None:
         """Moves the range forwards; new ids get `priority`."""
-    def set(self, ids: _Ids, priorities: NDArray[np.float32], mark: bool) -> float:
+    def set(self, ids: _Ids, priorities: NDArray[np.float32], *, mark: bool) -> float:
         """Sets those in the range, and returns their highest. `mark` notes them as changed."""
     def get(self, ids: _Ids) -> NDArray[np.float32]: ...
     def exclude(self, ids: _Ids) -> None:

@@ -26,7 +26,12 @@ class Episode:
     ending: Literal["terminated", "truncated"] | None
     has_start: bool
     _get: Callable[..., Batch] = field(repr=False)
-    _walk: Callable[[int, int], Ids] = field(repr=False)
+    _walk: Callable[..., Ids] = field(repr=False)
+    source: int | None = None  # In a mix, the index of its store.
+
+    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
+        for name, value in ({"source": None} | state[1]).items():  # Older pickles lack it.
+            setattr(self, name, value)
 
     @property
     def complete(self) -> bool:
@@ -35,22 +40,22 @@ class Episode:
     @property
     def ids(self) -> Ids:
         """Raises KeyError if the first of them has been evicted since."""
-        return self._walk(self.first_id, self.length)
+        return self._walk(self.first_id, self.length, self.source)
 
     def get(self, **view: Unpack[ViewOptions]) -> Batch:
-        return self._get(self.ids, **view)
+        return self._get(self.ids, source=self.source, **view)
 
     def __len__(self) -> int:
         return self.length
 
 
-def episodes(
-    runs: Runs | None, get: Callable[..., Batch], walk: Callable[[int, int], Ids]
+def episodes_of(
+    runs: Runs, source: int | None, get: Callable[..., Batch], walk: Callable[..., Ids]
 ) -> list[Episode]:
-    if runs is None:
-        return []
     totals = runs["return"]
     columns = [runs[name].tolist() for name in ("stream", "first", "last", "length")]
     columns.append(list(totals) if totals.ndim > 1 else totals.tolist())
     columns += [[ENDINGS[code] for code in runs["ending"].tolist()], runs["has_start"].tolist()]
-    return [Episode(*row, _get=get, _walk=walk) for row in zip(*columns, strict=True)]  # type: ignore[misc]
+    count = len(totals)
+    shared = [get] * count, [walk] * count, [source] * count
+    return list(map(Episode, *columns, *shared))

@@ -1,49 +1,137 @@
 """Distributions over the ids held, as they stand for the length of one call."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mmreplay import kernel
-from mmreplay._util.values import Ids
-from mmreplay.sampling.samplers import Prioritized
+from mmreplay._util.values import Floats, Ids
 
-Floats = NDArray[np.float64]
 SUMMED_RANKS = 1024
+MOST_TRIES = 1 << 16  # in one round
+MIN_TRIES = 4096  # Rejection goes on until fewer than 1 in 256 of so many tries succeed.
 
 
-class Masses(Protocol):
-    def total(self) -> float: ...
-    def least(self) -> float: ...
+class MassSummary(NamedTuple):
+    total: float
+    least: float  # The least mass above zero, or 0 if there is none.
+
+
+class Masses(ABC):
+    is_stratified = False
+
+    @abstractmethod
+    def summary(self) -> MassSummary: ...
+
+    @abstractmethod
     def masses(self, ids: Ids) -> Floats: ...
-    def find(self, fractions: Floats) -> Ids: ...
+
+    @abstractmethod
+    def by_rejection(
+        self,
+        log: kernel.Log,
+        rule: kernel.Eligibility,
+        count: int,
+        rng: "np.random.Generator",
+        *,
+        stratified: bool,
+    ) -> Ids:
+        """Draws eligible ids with replacement. It gives up early where they are rare."""
 
 
-def masses_of(tree: kernel.Tree, sampler: Prioritized) -> Masses:
-    tree.configure(sampler.alpha, sampler.epsilon, sampler.rank_based)
-    return Ranks(tree, sampler.alpha) if sampler.rank_based else tree
+class Equal(Masses):
+    def __init__(self, log: kernel.Log) -> None:
+        self._log = log
+
+    def summary(self) -> MassSummary:
+        held = self._log.stop - self._log.start
+        return MassSummary(held, 1.0 if held else 0.0)
+
+    def masses(self, ids: Ids) -> Floats:
+        return np.ones(ids.shape)
+
+    def by_rejection(
+        self,
+        log: kernel.Log,
+        rule: kernel.Eligibility,
+        count: int,
+        rng: "np.random.Generator",
+        *,
+        stratified: bool,
+    ) -> Ids:
+        return log.draw(rng.bit_generator, count, rule)
 
 
-class Ranks:
+class Proportional(Masses):
+    def __init__(self, tree: kernel.Tree, *, is_stratified: bool) -> None:
+        self._tree = tree
+        self.is_stratified = is_stratified
+
+    def summary(self) -> MassSummary:
+        total = self._tree.total()
+        return MassSummary(total, self._tree.least() if total else 0.0)
+
+    def masses(self, ids: Ids) -> Floats:
+        return self._tree.masses(ids)
+
+    def _has_mass(self) -> bool:
+        return bool(self._tree.total())
+
+    def _find(self, fractions: Floats) -> Ids:
+        """The ids at these fractions of the total mass."""
+        return self._tree.find(fractions)
+
+    def by_rejection(
+        self,
+        log: kernel.Log,
+        rule: kernel.Eligibility,
+        count: int,
+        rng: "np.random.Generator",
+        *,
+        stratified: bool,
+    ) -> Ids:
+        """A rejected draw is repeated over all the mass: in its stratum it would be biased."""
+        if not self._has_mass():
+            return np.empty(0, np.int64)
+        fractions = rng.random(count)
+        ids = self._find((fractions + np.arange(count)) / count if stratified else fractions)
+        eligible = log.drawable(ids, rule)
+        if np.count_nonzero(eligible) == count:
+            return ids
+        ids = ids[eligible]
+        tries = count
+        while len(ids) < count and tries < max(
+            min(MIN_TRIES, log.stop - log.start), 256 * len(ids)
+        ):
+            wanted = min((count - len(ids)) * tries // (len(ids) + 1) + 8, MOST_TRIES)
+            more = self._find(rng.random(wanted))
+            ids = np.concatenate([ids, more[log.drawable(more, rule)]])
+            tries += wanted
+        return ids[:count]
+
+
+class Ranks(Proportional):
     """Mass is ``rank ** -alpha``, with rank 1 for the highest priority.
 
     Priorities that agree in their first 8 significant bits (within 0.8%) tie, and share the mass
     of their ranks equally. That needs a count for each such bucket, and no sorting.
     """
 
-    def __init__(self, tree: kernel.Tree, alpha: float) -> None:
-        self._tree = tree
+    def __init__(self, tree: kernel.Tree, alpha: float, *, is_stratified: bool) -> None:
+        super().__init__(tree, is_stratified=is_stratified)
         self._buckets, self._counts = tree.buckets()
         last = np.cumsum(self._counts)
         self._shares = _rank_sums(last - self._counts, last, alpha)
         self._ends = np.cumsum(self._shares)
 
-    def total(self) -> float:
-        return float(self._ends[-1]) if len(self._ends) else 0.0
+    def summary(self) -> MassSummary:
+        if not self._has_mass():
+            return MassSummary(0.0, 0.0)
+        return MassSummary(float(self._ends[-1]), float(self._shares[-1] / self._counts[-1]))
 
-    def least(self) -> float:
-        return float(self._shares[-1] / self._counts[-1])
+    def _has_mass(self) -> bool:
+        return bool(len(self._ends) and self._ends[-1])
 
     def masses(self, ids: Ids) -> Floats:
         buckets = (self._tree.get(ids).view(np.uint32) >> 16).astype(np.int64)
@@ -51,10 +139,11 @@ class Ranks:
         masses: Floats = self._shares[places] / self._counts[places]
         return masses
 
-    def find(self, fractions: Floats) -> Ids:
+    def _find(self, fractions: Floats) -> Ids:
         reached = fractions * self._ends[-1]
         places = np.minimum(np.searchsorted(self._ends, reached, "right"), len(self._ends) - 1)
-        counts, within = self._counts[places], (self._ends[places] - reached) / self._shares[places]
+        counts = self._counts[places]
+        within = (self._ends[places] - reached) / self._shares[places]
         members = np.clip((within * counts).astype(np.int64), 0, counts - 1)
         return self._tree.members(self._buckets[places], members)
 
@@ -68,6 +157,7 @@ def _rank_sums(after: Ids, last: Ids, alpha: float) -> Floats:
     beyond = np.append(np.cumsum(terms)[::-1], 0.0)  # smallest first, so that none is lost
     summed = beyond[np.minimum(after, SUMMED_RANKS)] - beyond[np.minimum(last, SUMMED_RANKS)]
     low, high = np.maximum(after, SUMMED_RANKS) + 0.5, np.maximum(last, SUMMED_RANKS) + 0.5
-    span, power = np.log1p((high - low) / low), 1 - alpha
+    span = np.log1p((high - low) / low)
+    power = 1 - alpha
     sums: Floats = summed + (low**power * np.expm1(power * span) / power if power else span)
     return sums

@@ -1,21 +1,61 @@
 """The settings that choose how ids are drawn."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
-from mmreplay._util.values import MAX_FLOAT32, one_of, real_number, true_or_false
+import numpy as np
+
+from mmreplay import kernel
+from mmreplay._util.values import (
+    MAX_FLOAT32,
+    Array,
+    Floats,
+    Json,
+    one_of,
+    real_number,
+    true_or_false,
+)
 from mmreplay.errors import ArgumentError, CastError, DamageError
+from mmreplay.sampling.masses import Equal, Masses, Proportional, Ranks
 
-MAX_ALPHA = 6.0  # beyond this, the mass of a float32 priority may not fit a float64
+MAX_ALPHA = 6.0  # Beyond this, the mass of a float32 priority may not fit a float64.
+Odds: TypeAlias = tuple[Floats | None, Array | None]
+
+
+class Sampler(ABC):
+    """All that the rest of the package asks of a sampler. This protocol is private."""
+
+    _uses_priorities: ClassVar[bool]
+
+    @abstractmethod
+    def _masses(self, log: kernel.Log, priorities: Callable[[], kernel.Tree]) -> Masses:
+        """The distribution over the ids held. Priorities are loaded only if it asks for them."""
+
+    @abstractmethod
+    def _odds(self, masses: Floats, total: float, least: float, beta: float) -> Odds:
+        """The probabilities and weights of rows, given the total and the least mass of all rows."""
+
+    def _require_poolable(self) -> None:  # noqa: B027
+        """Raises unless the masses of several stores are on one scale."""
 
 
 @dataclass(frozen=True)
-class Uniform:
+class Uniform(Sampler):
     """Every transition that can be drawn is equally likely. Stored priorities are kept, unused."""
 
+    _uses_priorities: ClassVar[bool] = False
+
+    def _masses(self, log: kernel.Log, priorities: Callable[[], kernel.Tree]) -> Masses:
+        return Equal(log)
+
+    def _odds(self, masses: Floats, total: float, least: float, beta: float) -> tuple[None, None]:
+        return None, None
+
 
 @dataclass(frozen=True)
-class Prioritized:
+class Prioritized(Sampler):
     """Draws in proportion to mass: ``(priority + epsilon) ** alpha``, or ``rank ** -alpha``.
 
     `stratified` takes one draw from each of `batch_size` equal parts of the total mass.
@@ -27,6 +67,7 @@ class Prioritized:
     rank_based: bool = field(default=False, kw_only=True)
     stratified: bool = field(default=False, kw_only=True)
     normalize: Literal["buffer", "batch"] = field(default="buffer", kw_only=True)
+    _uses_priorities: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         checked = {
@@ -39,26 +80,46 @@ class Prioritized:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
+    def _masses(self, log: kernel.Log, priorities: Callable[[], kernel.Tree]) -> Masses:
+        tree = priorities()
+        tree.configure(self.alpha, self.epsilon, ranked=self.rank_based)
+        if self.rank_based:
+            return Ranks(tree, self.alpha, is_stratified=self.stratified)
+        return Proportional(tree, is_stratified=self.stratified)
 
-Sampler = Uniform | Prioritized
-Uniform.__module__ = Prioritized.__module__ = "mmreplay"  # saved pickles name no private module
+    def _odds(
+        self, masses: Floats, total: float, least: float, beta: float
+    ) -> tuple[Floats, Array]:
+        return kernel.odds(masses, total, least if self.normalize == "buffer" else np.inf, beta)
+
+    def _require_poolable(self) -> None:
+        if self.rank_based:
+            raise ArgumentError("sampler: ranks are not kept across stores; leave out rank_based")
 
 
-def checked(sampler: Any) -> Sampler:
-    if not isinstance(sampler, Uniform | Prioritized):
+Uniform.__module__ = Prioritized.__module__ = "mmreplay"  # Saved pickles name no private module.
+
+
+def checked(sampler: object) -> Sampler:
+    if not isinstance(sampler, Sampler):
         raise CastError(f"sampler: expected Uniform() or Prioritized(), got {sampler!r}")
     return sampler
 
 
-def prioritized(sampler: Sampler, needed_by: str) -> Prioritized:
-    if not isinstance(sampler, Prioritized):
+def poolable(sampler: object) -> Sampler:
+    found = checked(sampler)
+    found._require_poolable()
+    return found
+
+
+def require_priorities(sampler: Sampler, needed_by: str) -> None:
+    if not sampler._uses_priorities:
         raise ArgumentError(
             f"{needed_by}: this store draws uniformly; open it with sampler=mmreplay.Prioritized()"
         )
-    return sampler
 
 
-def to_json(sampler: Sampler) -> dict[str, Any] | None:
+def to_json(sampler: Any) -> Json:
     return asdict(sampler) or None
 
 

@@ -1,23 +1,16 @@
 """File sets: append-only, checksummed files that share a name and are committed together."""
 
-import errno
-import math
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from mmreplay import kernel
-from mmreplay._util.system import explained
-from mmreplay.errors import DamageError, MissingFileError
-from mmreplay.schema import Leaf
+from mmreplay.errors import DamageError
 from mmreplay.storage.columns import Columns
-from mmreplay.storage.folder import Folder
-from mmreplay.storage.header import SET_NAME, Framing, SetInfo
-
-SUMS = ".crc"
-COMPARED_BYTES = 4 << 20
-JOURNAL_SUFFIXES = ["journal"]
+from mmreplay.storage.columns.column import FrameLayout
+from mmreplay.storage.format.header import SET_NAME, SetInfo
+from mmreplay.storage.io.backend import SUMS, Backend, WritableBackend, sums_size
 
 
 def is_data_file(name: str) -> bool:
@@ -29,43 +22,59 @@ def new_name(first: int) -> str:
     return f"{first:012d}-{os.urandom(8).hex()}"
 
 
-def _layout(leaf: Leaf, framing: Framing) -> tuple[int, int, int, int, int, str]:
-    depth = framing.stack.depth
-    outer = math.prod(leaf.shape[: framing.stack.axis]) if depth > 1 else 1
-    return depth, outer, leaf.size // depth // outer, framing.pitch, framing.pixel, framing.codec
-
-
-def _sums_size(size: int) -> int:
-    return size // kernel.BLOCK * 4
-
-
 class FileSet(kernel.Files):
-    """A segment (if it has `columns`) or a piece of a journal. Empty files are never created."""
+    """A segment (if it has `columns`) or a piece of a journal. Empty files are never created.
+
+    Only a writer changes one, and only until it is sealed and has nothing pending.
+    """
 
     def __init__(self, folder: str, info: SetInfo, columns: Columns | None) -> None:
-        self.folder = folder
         self.name = info.name
         self.sealed = info.sealed
-        self.framings = info.framings
-        self.suffixes = columns.suffixes if columns else JOURNAL_SUFFIXES
+        self.frame_layouts = info.layouts
+        self.suffixes = columns.suffixes if columns else ["journal"]
         self._identity = info
-        self._inodes: dict[str, int] = {}
-        screens = zip(columns.screens if columns else (), info.framings, strict=True)
+        framed = zip(columns.framed if columns else (), info.layouts, strict=True)
         super().__init__(
             [f"{folder}/{info.name}.{suffix}" for suffix in self.suffixes],
             info.salt,
             info.first,
-            [_layout(*screen) for screen in screens],
+            [column.kernel_layout(layout) for column, layout in framed],
         )
 
     @classmethod
     def new(
-        cls, folder: str, columns: Columns | None, first: int, framings: tuple[Framing, ...] = ()
+        cls, folder: str, columns: Columns | None, first: int, layouts: tuple[FrameLayout, ...] = ()
     ) -> "FileSet":
         salt = int.from_bytes(os.urandom(4))
-        return cls(
-            folder, SetInfo(new_name(first), salt, [], [], False, first, 0, framings), columns
-        )
+        info = SetInfo(new_name(first), salt, [], [], sealed=False, first=first, layouts=layouts)
+        return cls(folder, info, columns)
+
+    @classmethod
+    def load(
+        cls, backend: Backend, info: SetInfo, columns: Columns | None, earlier: "FileSet | None"
+    ) -> "FileSet":
+        """The set as `info` describes it. It shares what it can with that of an earlier commit."""
+        if earlier and earlier.stored() == info.sizes:
+            if earlier.tail_sums() != info.sums:  # It is of a copy that went its own way.
+                earlier = None
+            elif earlier.sealed:
+                return earlier
+        files = cls(backend.path, info, columns)
+        if earlier:
+            files.mark_written(earlier.rows, earlier.written, earlier.written)
+        files._attach(backend, info.rows, info.sizes, info.sums)
+        return files
+
+    def _attach(self, backend: Backend, rows: int, sizes: list[int], sums: list[int]) -> None:
+        written = list(self.written)
+        for index, (size, stored) in enumerate(zip(sizes, self.stored(), strict=True)):
+            if size < stored:
+                path = self.paths[index]
+                raise DamageError(f"{path} was committed with {stored} bytes, and now with {size}")
+            if size > stored:
+                written[index] = backend.attach(self, index, size, sums[index])
+        self.mark_written(rows, tuple(written))
 
     @property
     def stop(self) -> int:
@@ -81,89 +90,32 @@ class FileSet(kernel.Files):
             rows=self.rows,
         )
 
+    def file_name(self, index: int) -> str:
+        return f"{self.name}.{self.suffixes[index]}"
+
     def files(self, sizes: list[int] | None = None) -> Iterator[tuple[str, int]]:
         """The name and size of each file, checksums included, when the data have these sizes."""
-        for suffix, size in zip(
-            self.suffixes, self.stored() if sizes is None else sizes, strict=True
-        ):
+        for suffix, size in zip(self.suffixes, sizes or self.stored(), strict=True):
             if size:
                 yield f"{self.name}.{suffix}", size
             if size >= kernel.BLOCK:
-                yield f"{self.name}.{suffix}{SUMS}", _sums_size(size)
+                yield f"{self.name}.{suffix}{SUMS}", sums_size(size)
 
-    def prepare(self, sizes: list[int], growing: bool) -> None:
-        """Checks and maps the files at these sizes, so that `settle` can follow."""
-        for index, (path, size, stored) in enumerate(
-            zip(self.paths, sizes, self.stored(), strict=True)
-        ):
-            if size < stored:
-                raise DamageError(f"{path} was committed with {stored} bytes, and now with {size}")
-            with explained(f"map {path}"):
-                try:
-                    found = self._inspect(index, size) if size > stored else {}
-                    is_copy = any(self._inodes.get(p, inode) != inode for p, inode in found.items())
-                    if is_copy:
-                        self._require_same_start(index)
-                    self.map(index, size, path + SUMS, growing, is_copy)
-                    self._inodes |= found
-                except FileNotFoundError as error:
-                    message = f"{error.filename} is missing, and the store's header names it"
-                    raise MissingFileError(errno.ENOENT, message) from None
+    def inodes(self) -> Iterator[int]:
+        """Those that the files had when they were attached, in the order of `files`."""
+        return (inode for written in self.written if written for inode in written.inodes if inode)
 
-    def flush(self, folder: Folder) -> None:
+    def flush(self, backend: WritableBackend) -> None:
         """Writes what is pending. If that fails it stays pending, and can be written again."""
-        sizes, stored, sums = self.sizes(), self.stored(), self.tail_sums()
+        sizes = self.sizes()
+        stored = self.stored()
         if sizes == stored:
             return
-        for index, suffix in enumerate(self.suffixes):
-            if sizes[index] > stored[index]:
+        sums = self.tail_sums()
+        for index, at in enumerate(stored):
+            if sizes[index] > at:
                 data, block_sums, sums[index] = self.pending(index)
-                folder.write(f"{self.name}.{suffix}", stored[index], data)
+                backend.write(self.file_name(index), at, data)
                 if block_sums:
-                    folder.write(
-                        f"{self.name}.{suffix}{SUMS}", _sums_size(stored[index]), block_sums
-                    )
-        self.prepare(sizes, growing=not self.sealed)
-        self.settle(self.rows, sizes, sums)
-
-    def resume(self) -> None:
-        """Seals the set if it is shared, or if a killed writer left uncommitted bytes in it.
-
-        Those are never overwritten, because that writer's forked children may still read them.
-        """
-        with explained(f"inspect {self.paths[0]}"):
-            found = [(size, os.stat(f"{self.folder}/{name}")) for name, size in self.files()]
-        self.sealed |= any(stat.st_nlink > 1 or stat.st_size > size for size, stat in found)
-
-    def is_mapped_from(self, path: str) -> bool:
-        """Whether the file at `path` is still the one that this set reads."""
-        try:
-            return os.stat(path).st_ino == self._inodes.get(path)
-        except OSError:
-            return False
-
-    def _inspect(self, index: int, size: int) -> dict[str, int]:
-        """The inodes of a file and of its checksums, which must be long enough for `size`."""
-        inodes = {}
-        data = self.paths[index]
-        for path, least in ((data, size), (data + SUMS, _sums_size(size))):
-            if least:
-                found = os.stat(path)
-                if found.st_size < least:
-                    raise DamageError(
-                        f"{path} is truncated: expected {least} bytes, found {found.st_size}"
-                    )
-                inodes[path] = found.st_ino
-        return inodes
-
-    def _require_same_start(self, index: int) -> None:
-        """A file may give way to a longer copy of itself, as on overlayfs or under rsync."""
-        path = self.paths[index]
-        size = self.stored()[index]
-        with open(path, "rb") as file:
-            for at in range(0, size, COMPARED_BYTES):
-                known = self.read(index, at, min(COMPARED_BYTES, size - at))
-                if file.read(len(known)) != known:
-                    raise DamageError(
-                        f"{path} has been replaced while it was open; open the store again"
-                    )
+                    backend.write(self.file_name(index) + SUMS, sums_size(at), block_sums)
+        self._attach(backend, self.rows, sizes, sums)

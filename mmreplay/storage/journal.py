@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from mmreplay import kernel
 from mmreplay.errors import DamageError
 from mmreplay.storage.filesets import FileSet
-from mmreplay.storage.folder import Folder
-from mmreplay.storage.store import Store
+from mmreplay.storage.io.backend import WritableBackend
 
 PIECE_BYTES = 64 << 20
 FLUSH_BYTES = 4 << 20
@@ -14,15 +14,19 @@ Mark = tuple[str, int]  # a point in a journal: the name of its first piece, and
 
 
 class Journal:
-    """A handle on one journal of a store. Its pieces are file sets; all but the last are sealed."""
+    """One journal of a store. Its pieces are file sets; all but the last are sealed."""
 
-    def __init__(self, store: Store, name: str) -> None:
-        self._store = store
+    def __init__(
+        self, journals: dict[str, list[FileSet]], name: str, path: str, log: kernel.Log
+    ) -> None:
+        self.log = log
+        self._journals = journals
         self._name = name
+        self._path = path
 
     @property
     def pieces(self) -> list[FileSet]:
-        return self._store.journals.get(self._name, [])
+        return self._journals.get(self._name, [])
 
     @property
     def size(self) -> int:
@@ -34,16 +38,16 @@ class Journal:
 
     def append(self, data: bytes) -> None:
         """Adds a record, in memory. No record is ever split between pieces or flushes."""
-        self._store.journals[self._name] = self._extended(self.pieces, data)
+        self._journals[self._name] = self._extended(self.pieces, data)
 
-    def replace(self, records: Iterable[bytes], folder: Folder | None = None) -> None:
-        """Starts again with these records, all or nothing. With `folder`, memory stays bounded."""
+    def replace(self, records: Iterable[bytes], backend: WritableBackend | None = None) -> None:
+        """Starts again with these records, all or nothing. With `backend`, memory stays bounded."""
         pieces: list[FileSet] = []
         for data in records:
             pieces = self._extended(pieces, data)
-            if folder:
-                _flush_if_due(pieces, folder)
-        self._store.journals[self._name] = pieces
+            if backend:
+                _flush_if_due(pieces, backend)
+        self._journals[self._name] = pieces
 
     def seal(self) -> list[str]:
         """Makes the next record begin a new piece, and names those so far."""
@@ -53,13 +57,13 @@ class Journal:
 
     def drop(self, names: list[str]) -> None:
         """Forgets pieces that later records have made needless."""
-        self._store.journals[self._name] = [p for p in self.pieces if p.name not in names]
+        self._journals[self._name] = [p for p in self.pieces if p.name not in names]
 
     def _extended(self, pieces: list[FileSet], data: bytes) -> list[FileSet]:
         if pieces and pieces[-1].sizes()[0] >= PIECE_BYTES:
             pieces[-1].sealed = True
         if not pieces or pieces[-1].sealed:
-            pieces = [*pieces, FileSet.new(self._store.path, None, self._store.log.stop)]
+            pieces = [*pieces, FileSet.new(self._path, None, self.log.stop)]
         pieces[-1].put(0, data)
         return pieces
 
@@ -70,7 +74,7 @@ class Journal:
             if at < length:
                 return piece.read(0, at, size)
             at -= length
-        raise DamageError(f"the {self._name} journal of {self._store.path} ends inside a record")
+        raise DamageError(f"the {self._name} journal of {self._path} ends inside a record")
 
     def unread(self, mark: Mark | None) -> int | None:
         """Where the bytes after `mark` begin; None if the journal has started again since."""
@@ -80,11 +84,11 @@ class Journal:
     def mark(self) -> Mark:
         return self.pieces[0].name if self.pieces else "", self.size
 
-    def flush_if_due(self, folder: Folder) -> None:
-        _flush_if_due(self.pieces, folder)
+    def flush_if_due(self, backend: WritableBackend) -> None:
+        _flush_if_due(self.pieces, backend)
 
 
-def _flush_if_due(pieces: list[FileSet], folder: Folder) -> None:
+def _flush_if_due(pieces: list[FileSet], backend: WritableBackend) -> None:
     if sum(piece.sizes()[0] - piece.stored()[0] for piece in pieces) >= FLUSH_BYTES:
         for piece in pieces:
-            piece.flush(folder)
+            piece.flush(backend)

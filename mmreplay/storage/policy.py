@@ -4,7 +4,7 @@ MIN_SEGMENT_BYTES = 1 << 20
 TINY_SEGMENT_BYTES = 32 << 10
 MAX_SEGMENT_BYTES = 1 << 30
 SEGMENTS = 64  # of a full, bounded store; so disk use is about 1/64 above what is held
-UPKEEP_BYTES = 256 << 10
+ROLLOVER_BYTES = 256 << 10
 
 
 def segment_goal(capacity: int | None, held: int, streams: int, rows: int) -> tuple[int, int]:

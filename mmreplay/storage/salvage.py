@@ -2,17 +2,20 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mmreplay import kernel
 from mmreplay.errors import DamageError, FormatError
-from mmreplay.storage import header as headers
 from mmreplay.storage.columns import Columns
-from mmreplay.storage.filesets import SUMS, FileSet
-from mmreplay.storage.header import HEADER_NAME, PREFIX, PREFIX_BYTES, SetInfo
+from mmreplay.storage.filesets import FileSet
+from mmreplay.storage.format.decoding import decode
+from mmreplay.storage.format.header import HEADER_NAME, PREFIX, PREFIX_BYTES, SetInfo
+from mmreplay.storage.io.backend import SUMS
+from mmreplay.storage.io.folder import Folder
 from mmreplay.storage.store import Store
 
 MAX_MENDED_BYTES = 1 << 20
+THREADS = 4
 _CASTAGNOLI = 0x82F63B78
 
 
@@ -27,14 +30,15 @@ def open_damaged(path: str) -> tuple[Store, list[Fault]]:
 
     Reads that need a lost byte raise DamageError. Only a header beyond mending raises here.
     """
-    store, faults = Store(path, threads=4), list[Fault]()
+    folder = Folder(path)
+    faults: list[Fault] = []
     try:
-        return Store.of(path, store.threads), faults
+        return Store.open(folder, THREADS), faults
     except (DamageError, FormatError) as error:
         reason = error
-    data = headers.read_bytes(path)
+    data = folder.read_header()
     mended = _mended(data)
-    header = headers.decode(mended, path)
+    header = decode(mended, path)
     if mended != data:
         faults.append(Fault(HEADER_NAME, "one bit is flipped"))
 
@@ -48,15 +52,14 @@ def open_damaged(path: str) -> tuple[Store, list[Fault]]:
         sizes = []
         for suffix, size in zip(files.suffixes, info.sizes, strict=True):
             name = f"{info.name}.{suffix}"
-            length, summed = max(found.get(name, 0), 0), max(found.get(name + SUMS, 0), 0) // 4
+            length = max(found.get(name, 0), 0)
+            summed = max(found.get(name + SUMS, 0), 0) // 4
             whole = length >= size and summed >= size // kernel.BLOCK
             sizes.append(size if whole else min(length // kernel.BLOCK, summed) * kernel.BLOCK)
-        files.prepare(sizes, growing=False)
-        files.settle(info.rows, sizes, info.sums)
-        return files
+        return FileSet.load(folder, replace(info, sizes=sizes), columns, None)
 
-    store.header, store.log = header, header.columns.new_log(store.threads)
-    segments = tuple(attach(info, header.columns) for info in header.segments)
+    store = Store(folder, THREADS, header)
+    segments = tuple(attach(info, store.columns) for info in header.segments)
     store.log.set_segments(segments, header.start, header.added)
     store.journals = {k: [attach(i, None) for i in infos] for k, infos in header.journals.items()}
     if not faults and not any(block_faults(f) for f in store.file_sets() if f not in segments):
@@ -66,14 +69,16 @@ def open_damaged(path: str) -> tuple[Store, list[Fault]]:
 
 def _mended(data: bytes) -> bytes:
     """The header with one flipped bit put right, if that is all that its checksum points to."""
-    prefix, body = data[:PREFIX_BYTES], bytearray(data[PREFIX_BYTES:])
+    prefix = data[:PREFIX_BYTES]
+    body = bytearray(data[PREFIX_BYTES:])
     computed = PREFIX % kernel.crc32c(bytes(body))
     if (int.from_bytes(prefix) ^ int.from_bytes(computed)).bit_count() <= 1:
         return computed + body
     stated = re.fullmatch(rb'{"checksum":"([0-9a-f]{8})",', prefix)
     if stated and len(body) <= MAX_MENDED_BYTES:
         # A flip changes a CRC by a value that depends only on its distance from the end.
-        syndrome, change = int(stated[1], 16) ^ kernel.crc32c(bytes(body)), 1
+        syndrome = int(stated[1], 16) ^ kernel.crc32c(bytes(body))
+        change = 1
         for bit in reversed(range(8 * len(body))):
             change = change >> 1 ^ (_CASTAGNOLI if change & 1 else 0)
             if change == syndrome:

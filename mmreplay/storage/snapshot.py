@@ -4,42 +4,44 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 
-from mmreplay import kernel
 from mmreplay._util.progress import Advance, progress
 from mmreplay._util.staging import staged
 from mmreplay._util.system import explained
 from mmreplay.errors import DamageError, Error
-from mmreplay.storage.filesets import SUMS, FileSet, new_name
-from mmreplay.storage.folder import Folder
-from mmreplay.storage.header import DRAFT_NAME, HEADER_NAME, SetInfo, new_lineage
+from mmreplay.storage.filesets import FileSet, new_name
+from mmreplay.storage.format.header import HEADER_NAME, SetInfo, new_lineage
+from mmreplay.storage.io.backend import SUMS, sums_size
+from mmreplay.storage.io.locked_folder import LockedFolder
 from mmreplay.storage.store import Store
 
 COPY_BYTES = 4 << 20
 
 
-def snapshot(store: Store, dest: str, is_durable: bool = True) -> None:
+def snapshot(store: Store, dest: str, *, is_durable: bool = True) -> None:
     """Makes a new store at `dest` from the commit that `store` shows."""
     with staged(dest) as stage:
-        folder = Folder(stage)
+        folder = LockedFolder(stage)
         try:
-            folder.write(HEADER_NAME, 0, _transfer(store, folder, is_durable))
-            folder.sync()
+            folder.write(HEADER_NAME, 0, _transfer(store, folder, is_durable=is_durable))
+            folder.end_writes()
+            folder.sync_ended_writes()
         finally:
             folder.close()
 
 
-def restore(source: Store, folder: Folder) -> None:
+def restore(source: Store, folder: LockedFolder) -> None:
     """Commits the commit of `source` in a locked folder. Opening it then sweeps the old files."""
     _require_intact(source, folder.path)
     try:
-        header = _transfer(source, folder, True)
-        folder.sync()
+        header = _transfer(source, folder, is_durable=True)
+        folder.end_writes()
+        folder.sync_ended_writes()
     except BaseException:
         with suppress(Error):  # Whatever cannot be removed is swept by the next writer.
             for name in list(folder.created):
                 folder.remove(name)
         raise
-    folder.replace(HEADER_NAME, DRAFT_NAME, header)
+    folder.publish(header)
 
 
 def _require_intact(source: Store, path: str) -> None:
@@ -57,15 +59,17 @@ def _require_intact(source: Store, path: str) -> None:
                     raise DamageError(f"{files.paths[index]} is damaged, so nothing was restored")
 
 
-def _transfer(store: Store, folder: Folder, is_durable: bool) -> bytes:
+def _transfer(store: Store, folder: LockedFolder, *, is_durable: bool) -> bytes:
     """Brings over the committed files under new names, and returns the header that names them."""
-    header, sets = store.header, {files.name: files for files in store.file_sets()}
+    header = store.header
+    sets = {files.name: files for files in store.file_sets()}
     infos = [info for group in (header.segments, *header.journals.values()) for info in group]
     with progress(sum(sum(info.sizes) for info in infos), "copying", "B") as advance:
 
         def bring(info: SetInfo) -> SetInfo:
-            source, linked = sets[info.name], replace(info, name=new_name(info.first))
-            if info.sealed and _link(source, linked, folder, is_durable):
+            source = sets[info.name]
+            linked = replace(info, name=new_name(info.first))
+            if info.sealed and _link(store.path, source, linked, folder, is_durable=is_durable):
                 advance(sum(info.sizes))
                 return linked
             copied = replace(info, name=new_name(info.first))
@@ -74,25 +78,34 @@ def _transfer(store: Store, folder: Folder, is_durable: bool) -> bytes:
 
         return replace(
             header,
-            lineage=new_lineage(),
+            settings=replace(header.settings, lineage=new_lineage()),
             segments=[bring(info) for info in header.segments],
             journals={k: [bring(i) for i in pieces] for k, pieces in header.journals.items()},
         ).encode()
 
 
-def _link(source: FileSet, target: SetInfo, folder: Folder, is_durable: bool) -> bool:
+def _link(
+    home: str, source: FileSet, target: SetInfo, folder: LockedFolder, *, is_durable: bool
+) -> bool:
     done: list[str] = []
-    for name, _ in source.files(target.sizes):
+    for (name, _), inode in zip(source.files(), source.inodes(), strict=True):
         done.append(name.replace(source.name, target.name))
-        path = f"{source.folder}/{name}"
-        if not (source.is_mapped_from(path) and folder.link(path, done[-1], is_durable)):
+        path = f"{home}/{name}"
+        if not (_has_inode(path, inode) and folder.link(path, done[-1], is_durable=is_durable)):
             for link in done:
                 folder.remove(link)
             return False
     return True
 
 
-def _copy(source: FileSet, target: SetInfo, folder: Folder, advance: Advance) -> None:
+def _has_inode(path: str, inode: int) -> bool:
+    try:
+        return os.stat(path).st_ino == inode
+    except OSError:
+        return False
+
+
+def _copy(source: FileSet, target: SetInfo, folder: LockedFolder, advance: Advance) -> None:
     """Reads through the map, which checks every byte and outlives a writer's eviction.
 
     The copies are only written, so their file system need not be able to map them.
@@ -102,6 +115,6 @@ def _copy(source: FileSet, target: SetInfo, folder: Folder, advance: Advance) ->
         for at in range(0, size, COPY_BYTES):
             data = source.read(index, at, min(COPY_BYTES, size - at))
             folder.write(name, at, data)
+            if sums := source.block_sums(index, at, data):
+                folder.write(name + SUMS, sums_size(at), sums)
             advance(len(data))
-        if sums := source.block_sums(index, size // kernel.BLOCK):
-            folder.write(name + SUMS, 0, sums)

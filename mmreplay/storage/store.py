@@ -1,154 +1,172 @@
-"""A store as one process sees it: the mapped files of one commit, and whatever a writer adds."""
+"""A store as one process sees it: the files of one commit, and whatever a writer adds to them."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from mmreplay._util.tree import leaves
-from mmreplay.errors import DamageError
-from mmreplay.storage import header as headers
-from mmreplay.storage.columns import ENTRY_BYTES, Columns
+from mmreplay._util.values import Json
+from mmreplay.errors import DamageError, EvictedError
+from mmreplay.schema import Leaf
+from mmreplay.storage.columns import Columns
+from mmreplay.storage.columns.column import ENTRY_BYTES, FrameLayout
 from mmreplay.storage.filesets import FileSet
-from mmreplay.storage.header import STREAMS_JOURNAL, TAIL_BYTES, Header, SetInfo
+from mmreplay.storage.format.decoding import decode
+from mmreplay.storage.format.header import STREAM_STATE_BYTES, STREAMS_JOURNAL, Header, SetInfo
+from mmreplay.storage.io.backend import Backend
+from mmreplay.storage.journal import Journal
+from mmreplay.storage.pin import Pin
+from mmreplay.storage.write_backs import WriteBackIndex
 
 
 class Store:
-    """`header` holds the settings and the committed state; `log` the segments and ids."""
+    """`header` is the commit. A writer moves `settings`, `log` and `journals` on from there."""
 
-    def __init__(self, path: str, threads: int = 1) -> None:
+    def __init__(self, backend: Backend, threads: int = 1, header: Header | None = None) -> None:
+        """The store has no files yet."""
+        self.backend = backend
+        self.path = backend.path
         self.threads = threads
-        self.path = path
-        self.header = Header()
-        self.encoded = b""  # the header as it is on disk
+        self.header = header or Header()
+        self.encoded = b""  # The header as the backend has it.
+        self.settings = self.header.settings
         self.log = self.columns.new_log(threads)
         self.journals: dict[str, list[FileSet]] = {}
-        self.overlays: dict[str, Any] = {}  # see overlay.py
+        self._write_backs: dict[str, WriteBackIndex] = {}
 
     @classmethod
-    def of(cls, path: str, threads: int = 1) -> "Store":
-        """The newest commit of the store at `path`."""
-        store = cls(path, threads).newer()
+    def open(cls, backend: Backend, threads: int = 1) -> "Store":
+        """The newest commit."""
+        store = cls(backend, threads).newer()
         assert store is not None
         return store
 
     @property
     def columns(self) -> Columns:
-        return self.header.columns
+        return self.settings.columns
 
     @property
     def segments(self) -> tuple[FileSet, ...]:
         return self.log.segments
+
+    @property
+    def newest_layouts(self) -> tuple[FrameLayout, ...]:
+        return self.segments[-1].frame_layouts if self.segments else ()
 
     def file_sets(self) -> Iterator[FileSet]:
         yield from self.segments
         for pieces in self.journals.values():
             yield from pieces
 
+    def journal(self, name: str) -> Journal:
+        return Journal(self.journals, name, self.path, self.log)
+
+    def write_backs(self, leaf: Leaf) -> WriteBackIndex:
+        """The index of a mutable leaf, brought up to date."""
+        if leaf.name not in self._write_backs:
+            self._write_backs[leaf.name] = WriteBackIndex(leaf)
+        index = self._write_backs[leaf.name]
+        index.catch_up(self.journal(leaf.name))
+        return index
+
+    def pin(self, mutable: Iterable[Leaf] = ()) -> Pin:
+        """Of the mutable leaves, only those given can be read from it."""
+        pin = Pin(self.log.pin(), self.settings.columns, self.path, self.threads, {})
+        for leaf in mutable:
+            if pieces := self.journals.get(leaf.name):
+                pin.write_backs[leaf.name] = self.write_backs(leaf).pin(pieces)
+        return pin
+
+    def twin(self) -> "Store":
+        """A store that shows the same, for use under another lock. This one must have no writer."""
+        store = Store(self.backend, self.threads, self.header)
+        store.settings = self.settings
+        store.encoded = self.encoded
+        store.log = self.log
+        store.journals = self.journals
+        return store
+
     def newer(self) -> "Store | None":
         """The newest commit, or None if that is this one. This one shows the same as before."""
-        data = headers.read_bytes(self.path)
-        known = {files.name: files for files in self.file_sets()}
+        data = self.backend.read_header()
+        known = {files.name: files for files in self.file_sets()} if data != self.encoded else {}
         while data != self.encoded or not data:
             try:
-                return self._load(data, known)
-            except DamageError:
-                # If a writer has evicted a file since, there is a newer header.
-                data, failed = headers.read_bytes(self.path), data
+                store = self.at(decode(data, self.path), known)
+            except (DamageError, EvictedError):
+                failed = data
+                data = self.backend.read_header()  # A writer that evicts a file has a newer one.
                 if data == failed:
                     raise
+            else:
+                store.encoded = data
+                if store.columns is self.columns:
+                    store._write_backs = self._write_backs
+                return store
         return None
 
-    def _load(self, encoded: bytes, known: dict[str, FileSet]) -> "Store":
-        header = headers.decode(encoded, self.path)
-        store = Store(self.path, self.threads)
-        if _same_columns(header.columns, self.columns):
-            header.columns = self.columns
-            store.overlays = self.overlays
-        grown: list[tuple[FileSet, SetInfo]] = []
+    def at(self, header: Header, known: dict[str, FileSet] | None = None) -> "Store":
+        """The commit of `header`. It shares the maps of the `known` sets, or else of ours."""
+        sets = {files.name: files for files in self.file_sets()} if known is None else known
 
-        def attach(info: SetInfo, columns: Columns | None) -> FileSet:
-            files = known.get(info.name)
-            if files is None or not _can_share(files, info, is_segment=columns is not None):
-                files = known[info.name] = FileSet(self.path, info, columns)
-            if files.stored() != info.sizes or files.sealed != info.sealed:
-                files.prepare(info.sizes, growing=not info.sealed)
-                grown.append((files, info))
-            return files
+        def load(info: SetInfo, columns: Columns | None) -> FileSet:
+            sets[info.name] = FileSet.load(self.backend, info, columns, sets.get(info.name))
+            return sets[info.name]
 
-        store.journals = {
-            name: [attach(info, None) for info in infos] for name, infos in header.journals.items()
-        }
-        segments = tuple(attach(info, header.columns) for info in header.segments)
-        for files, info in grown:
-            files.settle(info.rows, info.sizes, info.sums)
-            files.sealed = info.sealed
-        store.header = header
-        store.encoded = encoded
-        store.log = header.columns.new_log(self.threads)
+        store = Store(self.backend, self.threads, header)
+        for name, infos in header.journals.items():
+            store.journals[name] = [load(info, None) for info in infos]
+        segments = tuple(load(info, store.columns) for info in header.segments)
         store.log.set_segments(segments, header.start, header.added)
-        store.log.set_tails(store._stored_tails())
+        store.log.set_stream_states(store._stored_stream_states())
         store.log.take_warmth(self.log)
         return store
 
-    def _stored_tails(self) -> bytes:
+    def _stored_stream_states(self) -> bytes:
         if not self.header.streams:
             return b""
         piece = self.journals[STREAMS_JOURNAL][-1]
-        size = self.header.streams * TAIL_BYTES
-        tails = piece.read(0, piece.stored()[0] - size, size)
-        last = np.frombuffer(tails, np.int64)[::2]
+        size = self.header.streams * STREAM_STATE_BYTES
+        states = piece.read(0, piece.stored()[0] - size, size)
+        last = np.frombuffer(states, np.int64)[::2]
         if not -1 <= last.min() <= last.max() < self.header.added:
             raise DamageError(f"{piece.paths[0]} names ids that were never added")
-        return tails
+        return states
 
-    def close(self) -> None:
-        for files in self.file_sets():
-            files.close()
-
-    def stats(self) -> dict[str, Any]:
-        columns, held = self.columns, self.log.stop - self.log.start
-        disk = len(self.encoded) + sum(n for s in self.file_sets() for _, n in s.files(s.sizes()))
-        observed = sum(leaf.size for leaf in columns.observed)
-        others = sum(leaf.size for leaf in columns.plain if leaf not in columns.observed)
-        screens = {}
-        for index, leaf in enumerate(columns.screens if self.segments else ()):
-            stack, table = self.segments[-1].framings[index].stack, columns.table_file(index)
-            sizes = [segment.sizes() for segment in self.segments]
-            screens[leaf.name] = {
-                "depth": stack.depth,
-                "axis": stack.axis if stack.depth > 1 else None,
-                "frame_bytes": leaf.size // stack.depth,
-                "frames": sum(size[table] for size in sizes) // ENTRY_BYTES,
-                "stored_bytes": sum(size[table + 1] for size in sizes),
-            }
+    def stats(self) -> dict[str, Json]:
+        columns = self.columns
+        held = self.log.stop - self.log.start
+        sets = list(self.file_sets())
+        disk = len(self.encoded) + sum(size for s in sets for _, size in s.files(s.sizes()))
+        row = sum(leaf.size for leaf in (*columns.leaves, *columns.observed)) + 2
+        codec = self.settings.codec
         return {
             "transitions": held,
             "added": self.log.stop,
-            "capacity": self.header.capacity,
+            "capacity": self.settings.capacity,
             "streams": self.log.n_streams,
             "segments": len(self.segments),
+            "unmapped_files": sum(not w.data for s in sets for w in s.written if w),
             "disk_bytes": disk,
             "bytes_per_transition": disk / held if held else None,
-            "uncompressed_bytes": held * (2 * observed + others + 2),
-            "codec": self.header.codec,
-            "stack": screens,
+            "uncompressed_bytes": held * row,
+            "codec": codec if isinstance(codec, str) else dict(codec),
+            "stack": self._frame_stats(),
             "schema": {
                 leaf.name: {"shape": list(leaf.shape), "dtype": leaf.dtype.name}
-                for leaf in leaves(columns.schema or ())
+                for leaf in columns.leaves
             },
-            "format_version": headers.VERSION,
+            "format_version": self.header.version,
         }
 
-
-def _can_share(files: FileSet, info: SetInfo, *, is_segment: bool) -> bool:
-    """Whether the files of an older commit can serve a newer one too.
-
-    A segment can grow under the older commit, which reads only its own ids. A journal is read to
-    its end, so it cannot. Equal sizes with other checksums are of a copy that went its own way.
-    """
-    return files.tail_sums() == info.sums if files.stored() == info.sizes else is_segment
-
-
-def _same_columns(a: Columns, b: Columns) -> bool:
-    return (a.schema, a.plain, a.screens) == (b.schema, b.plain, b.screens)
+    def _frame_stats(self) -> dict[str, Json]:
+        sizes = [segment.sizes() for segment in self.segments]
+        return {
+            column.leaf.name: {
+                "depth": layout.stack.depth,
+                "axis": layout.stack.axis if layout.stack.depth > 1 else None,
+                "frame_bytes": column.leaf.size // layout.stack.depth,
+                "frames": sum(size[column.table_file] for size in sizes) // ENTRY_BYTES,
+                "stored_bytes": sum(size[column.table_file + 1] for size in sizes),
+            }
+            for column, layout in zip(self.columns.framed, self.newest_layouts, strict=False)
+        }

@@ -8,19 +8,17 @@ from mmreplay.replay import Replay
 
 def frames_of(replay: Replay, name: str, observation: Array) -> list[Array]:
     """The frames of one leaf's value, divided as the store has found them to slide."""
-    store = replay._handle.store
-    for leaf, framing in zip(store.columns.screens, store.segments[-1].framings, strict=True):
-        stack = framing.stack
-        shape = list(leaf.shape)
+    if stack := replay._table.stacks().get(name):
+        shape = list(observation.shape)
         shape[stack.axis] //= stack.depth
-        if leaf.name == name and pictures.is_picture(tuple(shape)):  # a scrolling screen slides too
+        if pictures.is_picture(tuple(shape)):  # A scrolling screen slides too.
             return pictures.frames(observation, stack.depth, stack.axis)
     return pictures.frames(observation)
 
 
 def cameras(replay: Replay, wanted: tuple[str, ...]) -> list[str]:
     """The full names of those wanted, or of all if none is."""
-    observed = replay._handle.store.columns.observed
+    observed = replay._table.columns.observed
     names = [leaf.name for leaf in observed if pictures.is_picture(leaf.shape)]
     if not names:
         raise ArgumentError(f"{replay.path} has no images; `mmreplay view` plots its observations")

@@ -35,9 +35,10 @@ class Reports:
 
     def __init__(self, reader: Replay, title: str) -> None:
         self._title = title
-        self._replay, self.lock = reader, reader._handle.lock
+        self._replay = reader
+        self.lock = reader._table.lock
         self._runs: Runs | None = None
-        self._table: Runs = dict.fromkeys((*_COLUMNS, "last", "has_start"), np.empty(0, int))
+        self._run_table: Runs = dict.fromkeys((*_COLUMNS, "last", "has_start"), np.empty(0, int))
         self._summary: Answer = {}
         self._scanned = "", range(0)  # the lineage and the ids
         self._version = 0
@@ -58,7 +59,7 @@ class Reports:
                 "version": self._version,
                 "path": self._title,
                 "stats": self._replay.stats(),
-                "episodes": len(self._table["first"]),
+                "episodes": len(self._run_table["first"]),
                 "metadata": [
                     [key, json.dumps(value, ensure_ascii=False)[:2000]]
                     for key, value in self._replay.metadata.items()
@@ -68,20 +69,26 @@ class Reports:
         return self._summary
 
     def _scan(self) -> None:
-        store, ids, (lineage, before) = self._replay._handle.store, self._replay.ids, self._scanned
-        goes_on = store.header.lineage == lineage and before.start <= ids.start
-        self._runs = runs_of(store, self._runs if goes_on and before.stop <= ids.stop else None)
-        self._scanned = store.header.lineage, ids
-        self._table = self._runs or {name: column[:0] for name, column in self._table.items()}
-        returns = charts.numbers(self._table["return"]).sum(axis=1)
-        self._table = self._table | {"number": np.arange(len(returns)), "return": returns}
+        table = self._replay._table
+        ids = table.ids
+        lineage, before = self._scanned
+        goes_on = table.settings.lineage == lineage and before.start <= ids.start
+        self._runs = table.read(
+            runs_of, self._runs if goes_on and before.stop <= ids.stop else None
+        )
+        self._scanned = table.settings.lineage, ids
+        self._run_table = self._runs or {
+            name: column[:0] for name, column in self._run_table.items()
+        }
+        returns = charts.numbers(self._run_table["return"]).sum(axis=1)
+        self._run_table = self._run_table | {"number": np.arange(len(returns)), "return": returns}
 
     def _leaves(self, *fields: str) -> list[Leaf]:
-        schema = self._replay._handle.store.columns.schema or {}
+        schema = self._replay._table.columns.schema or {}
         return [leaf for field in fields for leaf in leaves(schema[field]) if leaf.size]
 
     def _trends(self) -> list[charts.Chart]:
-        table = self._table
+        table = self._run_table
         whole = table["has_start"] & (table["ending"] > 0)
         which = "whole episodes" if whole.any() else "runs"
         rows = np.flatnonzero(whole) if whole.any() else np.arange(len(whole))
@@ -106,7 +113,7 @@ class Reports:
         return [charts.histogram(name + note, values) for name, values in columns.items()]
 
     def episodes(self, query: Query) -> Answer:
-        table = self._table
+        table = self._run_table
         kept = np.ones(len(table["first"]), bool)
         for name in ("stream", "length", "return", "ending"):
             for bound, holds in (("min", np.greater_equal), ("max", np.less_equal)):
@@ -123,12 +130,14 @@ class Reports:
         return {"matching": len(rows), "page": page, "pages": pages, "rows": shown}
 
     def _row(self, row: int) -> Answer:
-        values = {name: self._table[name][row].item() for name in (*_COLUMNS, "last", "has_start")}
+        values = {
+            name: self._run_table[name][row].item() for name in (*_COLUMNS, "last", "has_start")
+        }
         return values | {"ending": ENDINGS[values["ending"]] or "open"}
 
     def _run(self, query: Query) -> tuple[int, Ids]:
         """The row and the ids of the run that has the id `episode`. Eviction moves its first."""
-        table = self._table
+        table = self._run_table
         member = _number(query, "episode", int)
         is_held = member in self._replay.ids
         stream = self._replay.column("streams", [member])[0] if is_held else -1
@@ -136,7 +145,7 @@ class Reports:
         if not len(rows):
             raise NotHeldError("this episode is no longer held")
         if not len(self._playing) or self._playing[0] != table["first"][rows[-1]]:
-            self._playing = ids_of(self._replay._handle.store, table["first"][rows[-1]])
+            self._playing = self._replay._table.read(ids_of, table["first"][rows[-1]])
         return rows[-1], self._playing
 
     def episode(self, query: Query) -> Answer:

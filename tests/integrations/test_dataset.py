@@ -178,7 +178,7 @@ def test_a_dataset_pickled_by_the_first_release_loads(replay):
         ({"length": 0}, "length"),
         ({"length": 4, "strid": 2}, "'strid'"),
         ({"epoch": "no"}, "epoch"),
-        ({"epoch": True, "length": 4}, "'length'"),
+        ({"epoch": True, "length": 0}, "length"),
         ({"epoch": True, "passes": 0}, "passes"),
         ({"epoch": True, "ids": [1, 2]}, "ids"),
     ],
@@ -196,5 +196,5 @@ def test_other_mistakes_are_named_at_once(replay):
             ReplayDataset(replay, 4, epoch=epoch, fields="rewards")
     with pytest.warns(RuntimeWarning, match="must have 30 rows"):
         ReplayDataset(replay, 4, epoch=True, ids=range(30))
-    with pytest.raises(mmreplay.Error, match="one store, and this is a mix"):
-        ReplayDataset(mmreplay.mix([replay]), 4)
+    with pytest.raises(mmreplay.Error, match="no field 'rewards'"):
+        ReplayDataset(mmreplay.mix([replay]), 4, fields="rewards")

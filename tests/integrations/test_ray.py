@@ -10,30 +10,16 @@ import gymnasium
 import numpy as np
 import pytest
 import ray
-from ray.cluster_utils import Cluster
 from scipy.stats import chisquare
 
 import mmreplay
-from mmreplay.integrations._ray import link
-from mmreplay.integrations._ray.cluster import keeping_local
 from mmreplay.integrations.gymnasium import RecordVector
 from mmreplay.integrations.ray import RateLimit, ShardedReplay
-from tests.support import ROOT, assert_same, moving_frames, run
+from mmreplay.integrations.ray import _link as link
+from mmreplay.integrations.ray._cluster import keeping_local
+from tests.support import ROOT, SMALL_NODE, assert_same, moving_frames, run
 
 pytestmark = pytest.mark.xdist_group("ray")
-SMALL = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_dashboard": False}
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with pytest.MonkeyPatch.context() as patch, keeping_local():
-        patch.setenv("PYTHONPATH", str(ROOT))
-        cluster = Cluster(initialize_head=True, head_node_args=SMALL)
-        cluster.add_node(**SMALL)
-        ray.init(cluster.address, log_to_driver=False)
-    yield cluster
-    ray.shutdown()
-    cluster.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +126,7 @@ def test_prefetched_batches_are_uniform_independent_and_exact(cluster, path):
         play(replay, 0, range(30))
         play(replay, 1, range(10))
         batches = [replay.sample(20, n_step=2) for _ in range(161)]
-        statuses = replay._handle.statuses(replay._handle.patience())
+        statuses = replay._client.statuses(replay._client.deadline())
         assert sum(status.sampled for status in statuses.values()) == 161 * 20
         ids = np.concatenate([batch.ids for batch in batches])
         assert chisquare([(ids == i).sum() for i in replay.ids]).pvalue > 1e-3
@@ -156,7 +142,7 @@ def test_prefetched_batches_are_uniform_independent_and_exact(cluster, path):
 
         def sampled():
             return sum(
-                s.sampled for s in replay._handle.statuses(replay._handle.patience()).values()
+                s.sampled for s in replay._client.statuses(replay._client.deadline()).values()
             )
 
         replay.clear()
@@ -168,7 +154,7 @@ def test_prefetched_batches_are_uniform_independent_and_exact(cluster, path):
 
 def test_updates_that_wait_for_a_prefetch_are_seen_by_reads_and_sent_when_idle(sharded):
     ahead = ray.cloudpickle.loads(ray.cloudpickle.dumps(sharded))
-    ahead._handle.settings = dataclasses.replace(ahead._handle.settings, prefetch=3)
+    ahead._client.settings = dataclasses.replace(ahead._client.settings, prefetch=3)
     play(sharded, 0, range(3), priority=1)
     ids, deadline = sharded.ids, time.monotonic() + 30
     ahead.update_priorities(ids, [2, 3, 4])
@@ -199,7 +185,7 @@ def test_each_frame_is_sent_once_and_a_repeated_message_is_ignored(sharded):
             noise[t : t + 4], t, 0.0, noise[t + 1 : t + 5], False, stream=3, extras={"h": 0}
         )
     assert len(sharded) == 200
-    line = sharded._handle.links[0]
+    line = sharded._client.links[0]
     assert noise.nbytes < sum(message.body.size for message in line._kept) < 1.2 * noise.nbytes
     ray.get([line.actor.deliver.remote(message, 0) for message in line._kept])
     assert len(sharded) == 200
@@ -255,7 +241,7 @@ def test_what_a_handle_keeps_is_bounded(sharded, monkeypatch):
     monkeypatch.setattr(link, "MAX_KEPT_BYTES", 50_000)
     for t in range(2900):
         play(sharded, 0, [t])
-        line = sharded._handle.links[0]
+        line = sharded._client.links[0]
         assert line._kept_bytes < 100_000
         assert len(line._in_flight) <= link.MAX_IN_FLIGHT
 
@@ -333,7 +319,7 @@ def test_an_idle_handle_sends_its_last_steps(sharded):
 
 def test_threads_share_a_limited_handle_and_a_lost_node_costs_only_its_shard(cluster, path):
     with keeping_local():
-        extra = cluster.add_node(**SMALL)
+        extra = cluster.add_node(**SMALL_NODE)
     options = {"rate_limit": RateLimit(4, 1, 20), "sampler": mmreplay.Prioritized(), "timeout": 30}
     replay = ShardedReplay(path, nodes=[cluster.head_node.node_id, extra.node_id], **options)
     writer = threading.Thread(
@@ -346,7 +332,7 @@ def test_threads_share_a_limited_handle_and_a_lost_node_costs_only_its_shard(clu
     assert len(replay) == 200
 
     cluster.remove_node(extra)
-    replay._handle.settings = dataclasses.replace(replay._handle.settings, timeout=1, limit=None)
+    replay._client.settings = dataclasses.replace(replay._client.settings, timeout=1, limit=None)
     with pytest.warns(RuntimeWarning, match="shard-001"):
         assert set(replay.sample(9).streams) == {0}
         replay.add(0, 0, 0.0, 0, False)

@@ -10,18 +10,18 @@ EDGES = np.array([0.0, np.nextafter(1, 0), 1.0])
 
 def tree_of(priorities, alpha=1.0, epsilon=0.0, first=0):
     tree, ids = kernel.Tree(), np.arange(first, first + len(priorities))
-    tree.configure(alpha, epsilon, False)
+    tree.configure(alpha, epsilon, ranked=False)
     tree.cover(first, first + len(priorities), 1.0)
-    tree.set(ids, np.float32(priorities), False)
+    tree.set(ids, np.float32(priorities), mark=False)
     return tree, ids
 
 
 def test_sums_do_not_drift_and_massless_ids_are_never_found():
     tree, ids = tree_of([1, 1, 1])
     for i in range(1000):
-        tree.set(ids[:1], np.float32([1e18 if i % 2 else 1e-8]), False)
+        tree.set(ids[:1], np.float32([1e18 if i % 2 else 1e-8]), mark=False)
         tree.total()
-    tree.set(ids, np.float32([1, 0, 3]), False)
+    tree.set(ids, np.float32([1, 0, 3]), mark=False)
     assert (tree.total(), tree.least()) == (4, 1)
     assert tree.find(np.array([*EDGES, 0.2499, 0.25])).tolist() == [0, 2, 2, 0, 2]
 
@@ -37,7 +37,7 @@ def test_masses_are_powers_over_the_whole_float32_range(alpha):
 @pytest.mark.parametrize("first", [0, 2**31 - 9000, 2**40])
 def test_a_sliding_range_answers_like_an_array_and_like_a_fresh_tree(first, ranked):
     rng, tree, start = np.random.default_rng(0), kernel.Tree(), first
-    tree.configure(0.7, 0.0, ranked)
+    tree.configure(0.7, 0.0, ranked=ranked)
     held = np.zeros(0, np.float32)
     for _ in range(60):
         added = rng.choice([1, 100, 4096, 9000])
@@ -46,7 +46,7 @@ def test_a_sliding_range_answers_like_an_array_and_like_a_fresh_tree(first, rank
         tree.cover(start, start + len(held), 2.0)
         places = rng.permutation(len(held))[1:300]
         held[places] = rng.exponential(size=len(places)) * (rng.random(len(places)) < 0.8)
-        tree.set(places + start, held[places], False)
+        tree.set(places + start, held[places], mark=False)
         if ranked:
             buckets, counts = tree.buckets()
             nth = np.concatenate([np.arange(count) for count in counts])[::37].copy()

@@ -6,7 +6,6 @@ from scipy.stats import chisquare
 
 import mmreplay
 from mmreplay import Prioritized, Uniform
-from mmreplay.storage.journal import Journal
 from tests.support import add_episode, disk_use, drawn, run
 
 
@@ -235,7 +234,7 @@ def test_bad_settings_are_named(options):
 
 
 def test_a_large_journal_is_rewritten_a_part_at_each_commit(new, path, monkeypatch):
-    monkeypatch.setattr("mmreplay.sampling.priorities.SWEEP_ROWS", 1000)
+    monkeypatch.setattr("mmreplay.table.priorities.SWEEP_ROWS", 1000)
     replay, rng = new(capacity=20_000, sampler=mmreplay.Prioritized()), np.random.default_rng(0)
     replay.extend(*np.zeros((4, 20_000)), False)
     replay.commit()
@@ -246,7 +245,7 @@ def test_a_large_journal_is_rewritten_a_part_at_each_commit(new, path, monkeypat
         replay.commit()
         reader.refresh()
         assert np.array_equal(reader.priorities(), replay.priorities())
-        sizes.append(Journal(replay._handle.store, "priorities").size)
+        sizes.append(replay._table._open_store.journal("priorities").size)
     assert np.array_equal(new("r").priorities(), replay.priorities())
     assert max(np.diff(sizes)) < 20_000  # a whole rewrite has 80,000
     assert 2 <= (np.diff(sizes) < 0).sum() <= 10

@@ -91,7 +91,7 @@ def test_a_real_limit_on_file_size_is_an_oserror_and_writing_goes_on(path):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="uses LD_PRELOAD")
-def test_a_file_system_that_cannot_map_is_a_clear_error(new, path, tmp_path):
+def test_a_file_system_that_cannot_map_is_read_without(new, path, tmp_path):
     with new() as replay:
         add_episode(replay, range(4))
     source = b"""
@@ -108,12 +108,10 @@ def test_a_file_system_that_cannot_map_is_a_clear_error(new, path, tmp_path):
     shim = tmp_path / "shim.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=source, check=True)
     code = """
-        try:
-            mmreplay.open(sys.argv[1], "r")
-        except mmreplay.Error as error:
-            print(error)
+        reader = mmreplay.open(sys.argv[1], "r")
+        print(reader.column("next_obs").tolist(), reader.stats()["unmapped_files"])
     """
-    assert "cannot map files" in run(code, path, env=os.environ | {"LD_PRELOAD": str(shim)})
+    assert run(code, path, env=os.environ | {"LD_PRELOAD": str(shim)}) == "[1, 2, 3] 6"
 
 
 def test_a_read_only_folder_opens_for_reading(new, path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from tests.support import add_episode, run
+from tests.support import add_episode
 
 F_FULLFSYNC = 51
 
@@ -147,21 +147,3 @@ def test_a_store_in_an_image_on_overlayfs_is_resumed_and_followed(new, path, mon
         reader.refresh()
         for store in (replay, reader):
             assert (store.column("obs") == np.arange(stop)).all()
-
-
-def test_a_limit_on_address_space_is_named(new, path):
-    with new(codec="raw") as replay:
-        frames = np.random.default_rng(0).integers(256, size=(61, 1000, 1000), dtype=np.uint8)
-        replay.extend(frames[:-1], [0] * 60, [0] * 60, frames[1:], False)
-    code = """
-        import resource
-        mmreplay.open
-        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + (30 << 20), resource.RLIM_INFINITY))
-        try:
-            mmreplay.open(sys.argv[1], "r")
-        except OSError as error:
-            print(error)
-    """
-    message = run(code, path)
-    assert "ulimit -v" in message and "max_map_count" not in message

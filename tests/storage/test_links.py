@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import maintenance
+from mmreplay.table import repair
 from tests import format_reader
 from tests.support import add_episode
 
@@ -43,7 +43,7 @@ def test_a_lost_link_file_is_not_taken_for_one_stream(path, tmp_path):
         add_episode(replay, range(4))
         add_episode(replay, range(10, 13), stream=1)
     next(path.glob("*.link")).unlink()
-    assert maintenance.repair(str(path), str(tmp_path / "repaired")).lost == [range(3, 5)]
+    assert repair.repair(str(path), str(tmp_path / "repaired")).lost == [range(3, 5)]
     with mmreplay.open(tmp_path / "repaired", "r") as repaired:
         assert repaired.column("obs").tolist() == [0, 1, 2]
 
@@ -52,14 +52,13 @@ def test_a_lost_link_file_is_not_taken_for_one_stream(path, tmp_path):
 def test_a_window_that_names_no_frame_is_damage(new, window):
     replay = new()
     add_episode(replay, np.zeros((2, 24, 24), np.uint8))
-    store = replay._handle.store
-    segment, index = store.segments[0], store.columns.table_file(0) - 1
+    store = replay._table._open_store
+    segment, index = store.segments[0], store.columns.framed[0].table_file - 1
     files = [segment.pending(k)[0] for k in range(len(segment.paths))]
-    files[index], nothing = window.to_bytes(4, "little"), [0] * len(files)
-    segment.prepare(nothing, growing=False)
-    segment.settle(1, nothing, nothing)
+    files[index] = window.to_bytes(4, "little")
+    segment.mark_written(1, segment.written)
     for k, data in enumerate(files):
         segment.put(k, data)
     with pytest.raises(mmreplay.DamageError, match="-window"):
         replay.get([0], fields="obs")
-    replay._handle.close(commit=False)
+    replay._table.close(commit=False)

@@ -63,7 +63,7 @@ def sampling(folder: Path, recording: Play, count: int) -> dict[str, float]:
             reader = mmreplay.open(folder / layout, "r", threads=threads)
             calls[f"{layout}, {name}"] = partial(reader.sample, count)
     calls["portable kernel, one thread"] = partial(portably, calls["channel-first, one thread"])
-    log, nothing = reader._handle.store.log, np.full(count, -1)
+    log, nothing = reader._table.pin().log, np.full(count, -1)
     calls["only writing zeros, all threads"] = partial(log.gather, 0, nothing, nothing)
     times = race(calls, 1024 // count, rounds=15)
     for name in ("one thread", "all threads"):

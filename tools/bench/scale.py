@@ -77,7 +77,7 @@ def sampling(folder: Path, beside: Path) -> dict[str, float]:
     readers = {"this": mmreplay.open(folder, "r"), "beside": mmreplay.open(beside, "r")}
     first = race({"": partial(readers["this"].sample, 32)}, 20)[""]
     for reader in readers.values():
-        for files in reader._handle.store.file_sets():
+        for files in reader._table._open_store.file_sets():
             for index in range(len(files.paths)):
                 files.damaged_blocks(index)
     warm = race({name: partial(r.sample, 32) for name, r in readers.items()}, 100, rounds=25)

@@ -14,8 +14,8 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.replay_buffers import PrioritizedReplayBuffer
 
 import mmreplay
-from mmreplay.integrations._ray.cluster import connect
 from mmreplay.integrations.ray import ShardedReplay
+from mmreplay.integrations.ray._cluster import connect
 from tools.bench.atari_play import Play, fill_streams, play
 from tools.bench.measure import print_machine, print_table, scratch, seconds
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import mmreplay
-from mmreplay import maintenance
+from mmreplay.table import repair
 from tools.faults import workload
 
 
@@ -25,12 +25,12 @@ def build(path: Path) -> None:
 def _trial(path: Path, repaired: Path | None) -> str:
     """Whatever is served is right, `verify` sees the damage, and it names exactly what is lost."""
     try:
-        report = maintenance.verify(str(path))
+        report = repair.verify(str(path))
     except mmreplay.Error:
         report = None
     assert report is None or report.faults, "verify saw nothing"
     if report and repaired:
-        assert maintenance.repair(str(path), str(repaired)).lost == report.lost
+        assert repair.repair(str(path), str(repaired)).lost == report.lost
         with mmreplay.open(repaired, "r") as replay:
             assert len(replay) == report.intact
             for i, original in enumerate(replay.column("action").tolist() if len(replay) else []):

@@ -18,8 +18,10 @@ from unittest import mock
 import numpy as np
 
 import mmreplay
-from mmreplay import kernel, maintenance
+from mmreplay import kernel
+from mmreplay.storage.io.folder import Folder
 from mmreplay.storage.store import Store
+from mmreplay.table import repair
 from tools.faults import flips, workload
 
 ODD_VALUES = [None, True, -1, 0, 1, 2, 15, 255, 2**31, 2**32, 2**62, 2**64, 1.5, float("nan")]
@@ -60,7 +62,7 @@ def _mutate_file(path: Path, files: Any, entry: dict[str, Any], rng: random.Rand
 
 def _use(path: Path) -> str:
     with suppress(mmreplay.Error):
-        maintenance.verify(str(path))
+        repair.verify(str(path))
     try:
         replay = mmreplay.open(path)
     except mmreplay.Error:
@@ -85,7 +87,7 @@ def campaign(place: Path, seconds: float, trials: int = 10**9, seed: int = 0) ->
     rng, results, end = random.Random(seed), Counter[str](), time.monotonic() + seconds
     original, path = place / "original", place / "forged"
     flips.build(original)
-    sets = list(Store.of(str(original)).file_sets())
+    sets = list(Store.open(Folder(str(original))).file_sets())
     while time.monotonic() < end and results.total() < trials:
         shutil.rmtree(path, ignore_errors=True)
         shutil.copytree(original, path)

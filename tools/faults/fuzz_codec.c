@@ -24,26 +24,26 @@ static uint32_t digest; /* of all that was encoded, so that two machines can be 
 static bool decode(const mm_routines *routines, const mm_layout *layout, uint8_t *room, const uint8_t *base,
                    const uint8_t *key, const uint8_t *record, size_t size) {
     const size_t padded = mm_padded(layout->inner);
-    uint8_t *exact = memcpy((uint8_t *)calloc(size + 2 * MM_LANE, 1) + MM_LANE, record, size), *frame = room + padded;
+    uint8_t *exact = memcpy((uint8_t *)calloc(size + 2 * MM_BLOCK16, 1) + MM_BLOCK16, record, size), *frame = room + padded;
     uintptr_t coming = 0;
     if (base) memcpy(frame, base, padded);
-    bool sound = base ? routines->patch(layout, frame, key, exact, size, &coming)
-                      : routines->unfold(layout, frame, exact, size, &coming);
-    free(exact - MM_LANE);
+    bool sound = base ? routines->decode_patch(layout, frame, key, exact, size, &coming)
+                      : routines->decode_key(layout, frame, exact, size, &coming);
+    free(exact - MM_BLOCK16);
     return sound;
 }
 
 static size_t encode(const mm_routines *routines, const mm_layout *layout, const uint8_t *frame, const uint8_t *base,
                      const uint8_t *key, uint8_t *out, size_t limit) {
-    return base ? routines->diff(layout, frame, base, key, out, limit) : routines->fold(layout, frame, out, limit);
+    return base ? routines->encode_patch(layout, frame, base, key, out, limit) : routines->encode_key(layout, frame, out, limit);
 }
 
 static size_t trial(void) {
     const size_t size = 1 + below(below(8) ? 600 : 24000), padded = mm_padded(size), limit = below(2 * size);
-    mm_layout layout = {.depth = 1, .outer = 1, .inner = (uint32_t)size, .pixel = 1 + (uint32_t)below(MM_LANE)};
-    if (size > MM_LANE && below(4)) layout.pitch = (uint32_t)(MM_LANE + below(size - MM_LANE + 1));
+    mm_layout layout = {.depth = 1, .outer = 1, .inner = (uint32_t)size, .pixel = 1 + (uint32_t)below(MM_BLOCK16)};
+    if (size > MM_BLOCK16 && below(4)) layout.pitch = (uint32_t)(MM_BLOCK16 + below(size - MM_BLOCK16 + 1));
     uint8_t *frame = calloc(padded, 1), *other = calloc(padded, 1), *key = calloc(padded, 1);
-    uint8_t *records[2] = {malloc(limit + 4 * MM_LANE), malloc(limit + 4 * MM_LANE)};
+    uint8_t *records[2] = {malloc(limit + 4 * MM_BLOCK16), malloc(limit + 4 * MM_BLOCK16)};
     uint8_t *outs[2] = {calloc(padded, 2), calloc(padded, 2)};
     scribble(key, size, below(1 + (size >> below(12))));
     scribble(memcpy(other, key, size), size, below(1 + (size >> below(12))));

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import mmreplay
-from mmreplay import maintenance
+from mmreplay.table import repair
 from tools.faults import scenes, workload
 from tools.faults.points import Point, points_of
 from tools.faults.scenes import Scene, State, shows
@@ -35,7 +35,7 @@ def _check_disk(path: Path, states: list[State]) -> None:
     with scenes.open_writer(path) as replay:
         state = _which(replay, states)
         scenes.add(replay, state.ids.stop)
-    assert not maintenance.verify(str(path)).faults
+    assert not repair.verify(str(path)).faults
 
 
 def _go_on(scene: Scene, has_returned: bool) -> None:

@@ -67,7 +67,7 @@ def record(root: Path, rounds: int) -> Recording:
     def killed_commit() -> None:
         with suppress(Killed):
             replay.commit()
-        replay._handle.close(commit=False)  # as the system would
+        replay._table.close(commit=False)  # as the system would
 
     with workload.small_segments(), interposed(handler):
         replay = during(lambda: workload.open_writer(root / "runs/store"), {"runs/store": 0})

@@ -10,9 +10,8 @@ from unittest import mock
 import numpy as np
 
 import mmreplay
-from mmreplay import maintenance
-from mmreplay.sampling import priorities
-from mmreplay.storage import overlay, policy
+from mmreplay.storage import policy, write_backs
+from mmreplay.table import priorities, repair
 
 CAPACITY, STREAMS, EPISODE, SEED = 40, 3, 7, 11
 CALLS, LAG = 3, 2
@@ -24,7 +23,7 @@ def small_segments(rows: int = 12) -> Iterator[None]:
     """Makes a short run seal, flush and evict often."""
     with (
         mock.patch.object(priorities, "SLACK_BYTES", 100),
-        mock.patch.object(overlay, "MIN_COMPACTED_BYTES", 1000),
+        mock.patch.object(write_backs, "MIN_COMPACTED_BYTES", 1000),
         mock.patch.object(policy, "segment_goal", lambda *_: (rows, 1)),
         mock.patch.object(policy, "should_flush", lambda size, *_: size > 5000),
         mock.patch.object(policy, "should_seal_for_snapshot", lambda size, _: size > 6000),
@@ -119,7 +118,7 @@ def check_view(replay: mmreplay.Replay) -> int:
 
 def check_store(path: Path) -> int:
     """`check_view` of a reader, and a check of every byte."""
-    assert not maintenance.verify(str(path)).faults
+    assert not repair.verify(str(path)).faults
     with mmreplay.open(path, "r") as replay:
         return check_view(replay)
 
@@ -133,7 +132,7 @@ def check_resumes(path: Path) -> None:
         replay.commit()
         check_view(replay)
         sizes = {file.name: file.stat().st_size for file in path.iterdir()}
-        for files in replay._handle.store.file_sets():
+        for files in replay._table._open_store.file_sets():
             for name, size in files.files():  # a killed writer's excess seals its files
                 assert sizes.pop(name) == size or files.sealed, f"{name} is open and too long"
         assert sizes.keys() == {"index.json", "lock"}, f"orphans were left: {list(sizes)}"

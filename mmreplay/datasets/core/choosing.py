@@ -8,7 +8,7 @@ from mmreplay._util.values import real_number
 from mmreplay.errors import ArgumentError
 
 
-def verdicts(fraction: object, seed: object) -> Iterator[bool]:
+def verdicts(fraction: object, seed: state.Seed) -> Iterator[bool]:
     """Whether to keep each episode: one at random from every 1 / fraction in a row."""
     share = real_number(fraction, "fraction", 0.0, 1.0)
     rng = state.new_generator(seed)

@@ -12,8 +12,9 @@ from mmreplay.batch import Batch
 from mmreplay.datasets.core.blocks import block_rows
 from mmreplay.datasets.core.summary import Summary
 from mmreplay.replay import Replay
+from mmreplay.sampling import runs as stored_runs
 from mmreplay.schema import transition_bytes
-from mmreplay.storage.store import Store
+from mmreplay.table import Table
 
 
 class Run(NamedTuple):
@@ -23,13 +24,13 @@ class Run(NamedTuple):
     length: int
 
 
-def walk(store: Store, run: Run, rows: int) -> Iterator[Ids]:
-    at = np.array([run.first])
+def walk(table: Table, run: Run, rows: int) -> Iterator[Ids]:
+    at = run.first
     left = run.length
     while left:
         count = min(left, rows)
-        ids = store.log.windows(at, count + 1, True)[0][0]
-        at = ids[count:]
+        ids = table.read(stored_runs.walk, at, count + 1)
+        at = ids[count]
         left -= count
         yield ids[:count]
 
@@ -48,14 +49,14 @@ class Export:
         zarr_format: int,
     ) -> None:
         self.replay = replay
-        self.store = replay._handle.store
+        self.table = replay._table
         self.runs = sorted(runs)
         self.summary = summary
         self.dest = dest
         self.zarr_format = zarr_format
         self._advance = advance
-        assert self.store.columns.schema is not None
-        self.schema = self.store.columns.schema
+        assert self.table.columns.schema is not None
+        self.schema = self.table.columns.schema
         self._rows = block_rows(transition_bytes(self.schema))
 
     def note(self, text: str) -> None:
@@ -64,7 +65,7 @@ class Export:
     @cached_property
     def has_final(self) -> Array:
         """For each run, whether its last next_obs is known. All earlier ones are."""
-        return self.store.log.endings(np.array([run.last for run in self.runs]))[2]
+        return np.asarray(self.replay.column("has_next_obs", [run.last for run in self.runs]))
 
     def pieces(
         self, runs: Iterable[Run] | None = None, rows: int = 0
@@ -75,7 +76,7 @@ class Export:
         waiting = 0
         rows = rows or self._rows
         for run in self.runs if runs is None else runs:
-            for ids in walk(self.store, run, rows):
+            for ids in walk(self.table, run, rows):
                 parts.append(ids)
                 ends.append(ids == run.last)
                 waiting += len(ids)

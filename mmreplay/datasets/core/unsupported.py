@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
-from mmreplay import kernel
+from mmreplay.table import crc32c
 
 _HEAD_BYTES = 4096
 _TORCH = "a PyTorch file, as torch.save writes"
@@ -72,7 +72,7 @@ def head_of(path: str) -> bytes:
 
 def _signed(head: bytes) -> str | None:
     # A TFRecord begins with a length and its checksum, which is rotated and offset.
-    checksum = kernel.crc32c(head[:8])
+    checksum = crc32c(head[:8])
     masked = ((checksum >> 15 | checksum << 17) + 0xA282EAD8) % 2**32
     if head[8:12] == masked.to_bytes(4, "little"):
         return _TFRECORD

@@ -8,7 +8,7 @@ from mmreplay.datasets.containers.files import visible_files
 from mmreplay.datasets.core import placeholders, unsupported
 from mmreplay.datasets.formats.base import Format, Probe
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.storage.claim import has_store
+from mmreplay.table import has_store
 
 
 def _load(module: str, attribute: str = "FORMAT") -> Format:

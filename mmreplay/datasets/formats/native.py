@@ -26,10 +26,9 @@ from mmreplay.datasets.core.export import Export
 from mmreplay.datasets.core.job import Job
 from mmreplay.datasets.core.lazy import ChunkedRows, Sliceable
 from mmreplay.datasets.formats.base import Format
-from mmreplay.sampling import samplers
-from mmreplay.sampling.priorities import JOURNAL
+from mmreplay.sampling import queries, samplers
 from mmreplay.schema import UNSTACKED, Leaf, Schema, Stack, transition_bytes
-from mmreplay.storage.store import Store
+from mmreplay.table import Table
 from mmreplay.transitions import Boundary, Transitions
 
 if TYPE_CHECKING:
@@ -62,42 +61,40 @@ def _frames_of(stacks: Array, stack: Stack) -> Array:
 class _FrameLog:
     """Turns one leaf's observations into frames, each once, and where each observation begins."""
 
-    store: Store
+    table: Table
     leaf: Leaf
     stack: Stack
     count: int = 0
 
     def add(self, refs: Ids) -> tuple[Array, Ids]:
         """A next_obs among `refs` comes right after its obs, in this call or the one before."""
-        log, columns, depth = self.store.log, self.store.columns, self.stack.depth
+        name = self.leaf.name
+        depth = self.stack.depth
         gained = np.full(len(refs), depth)
-        if self.leaf in columns.plain:
-            frames = log.take([columns.index[self.leaf.name]], refs, True)[0]
-        else:
-            screen = columns.screens.index(self.leaf)
-            gained[(refs % 2 == 1) & log.slides(screen, refs // 2)] = 1
-            # While a stack slides, one observation in `depth` shows all the new frames.
-            totals, places = np.cumsum(gained), np.arange(1, len(refs) + 1)
-            since = places - np.maximum.accumulate(np.where(gained == depth, places, 0))
-            read = (since % depth == 0) | np.append(gained[1:] == depth, True)[: len(refs)]
-            stacks = _frames_of(log.gather(screen, refs[read][None], None)[0][0], self.stack)
-            frames = stacks[np.arange(depth, 0, -1) <= np.diff(totals[read], prepend=0)[:, None]]
+        gained[(refs % 2 == 1) & self.table.read(queries.slides, name, refs // 2)] = 1
+        # While a stack slides, one observation in `depth` shows all the new frames.
+        totals = np.cumsum(gained)
+        places = np.arange(1, len(refs) + 1)
+        since = places - np.maximum.accumulate(np.where(gained == depth, places, 0))
+        read = (since % depth == 0) | np.append(gained[1:] == depth, True)[: len(refs)]
+        stacks = _frames_of(self.table.read(queries.observations, name, refs[read]), self.stack)
+        frames = stacks[np.arange(depth, 0, -1) <= np.diff(totals[read], prepend=0)[:, None]]
         starts = self.count + np.cumsum(gained) - depth
         self.count += len(frames)
         return frames, starts
 
 
 def write(export: Export, sink: Sink) -> None:
-    replay, store, count = export.replay, export.store, export.summary.transitions
-    columns, framings = store.columns, store.segments[-1].framings
-    stacks = {
-        leaf.name: framing.stack for leaf, framing in zip(columns.screens, framings, strict=True)
-    }
+    replay = export.replay
+    table = export.table
+    count = export.summary.transitions
+    columns = table.columns
+    stacks = table.stacks()
     logs = {
-        leaf.name: _FrameLog(store, leaf, stacks.get(leaf.name, UNSTACKED))
+        leaf.name: _FrameLog(table, leaf, stacks.get(leaf.name, UNSTACKED))
         for leaf in columns.observed
     }
-    has_priorities = bool(store.journals.get(JOURNAL)) or replay.sampler != samplers.Uniform()
+    has_priorities = table.has_priorities
     values = [leaf for leaf in leaves(export.schema) if leaf not in columns.observed]
     at_start = True
     framed = sum(
@@ -105,7 +102,8 @@ def write(export: Export, sink: Sink) -> None:
     )
     for ids, ends in export.pieces(rows=block_rows(2 * framed)):
         batch = replay.get(ids, fields=("action", "reward", "extras"))
-        starts, at_start = np.append(at_start, ends[:-1]), ends[-1]
+        starts = np.append(at_start, ends[:-1])
+        at_start = ends[-1]
         # Each run's first obs, and then every known next_obs.
         wanted = np.stack([starts, batch.has_next_obs], axis=1)
         refs = (2 * ids[:, None] + [0, 1])[wanted]

@@ -8,8 +8,8 @@ from gymnasium import Space
 from mmreplay.errors import CastError, warn
 from mmreplay.integrations import _spaces
 from mmreplay.integrations._gymnasium import specs
-from mmreplay.mixing import Mix
 from mmreplay.replay import Replay
+from mmreplay.sources.mixes import Mix
 
 
 @dataclass

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mmreplay.integrations._torch.mixes import MixOrigin
+from mmreplay.integrations._torch.origin import Origin
 from mmreplay.integrations._torch.parent import is_spawning
-from mmreplay.integrations._torch.source import Settings, Source
 
 
 class Rank(NamedTuple):
@@ -17,16 +18,16 @@ class Rank(NamedTuple):
 class Plan(NamedTuple):
     rank: Rank
     epoch: int
-    ids: range
-    settings: Settings
+    ids: range | list[range]
+    settings: Any  # Whatever the origin's `settings` gave.
 
 
 @dataclass
 class Planner:
-    source: Source
+    origin: Origin | MixOrigin
     is_distributed: bool
     epoch: int = 0
-    ids: range = range(0)
+    ids: range | list[range] = range(0)
     rank_of_parent: Rank | None = None  # a process that a rank spawns has no process group
 
     def rank(self) -> Rank:
@@ -36,7 +37,7 @@ class Planner:
         return self.rank_of_parent or Rank()
 
     def plan(self) -> Plan:
-        return Plan(self.rank(), self.epoch, self.ids, self.source.settings())
+        return Plan(self.rank(), self.epoch, self.ids, self.origin.settings())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(replace(self, rank_of_parent=self.rank() if is_spawning() else None))

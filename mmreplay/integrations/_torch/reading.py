@@ -5,32 +5,38 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
+from mmreplay._util.values import Ids
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError, EmptyError, warn
 from mmreplay.integrations._torch.plan import Rank
 from mmreplay.replay import Replay
-from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.options import ViewOptions
+from mmreplay.sampling.transforms.hindsight import Hindsight
+from mmreplay.sources.mixes import Mix
+from mmreplay.sources.source import Source
 
 Options = dict[str, Any]
 
 
-def draw_method(replay: Replay, options: Options) -> Callable[..., Batch]:
+def draw_method(replay: Source, options: Options) -> Callable[..., Batch]:
     return replay.sample_sequences if "length" in options else replay.sample
 
 
-def check(reader: Replay, options: Options, is_epoch: bool) -> None:
+def check(reader: Source, options: Options, is_epoch: bool) -> None:
     """Raises what the first batch would, without reading a row or running a user's function."""
     if taken := sorted(options.keys() & {"rng", "part"}):
         raise ArgumentError(f"{taken[0]}: the dataset sets this for each worker; see `seed`")
     trial = dict(options)
     if callable(trial.get("reward_transform")):
         del trial["reward_transform"]
-    if isinstance(trial.get("hindsight"), Hindsight) and not (reader.added or is_epoch):
+    if isinstance(trial.get("hindsight"), Hindsight) and not (len(reader) or is_epoch):
         del trial["hindsight"]  # its keys can be checked only against a schema
     ids = trial.get("ids")
     if (
         is_epoch
+        and isinstance(reader, Replay)
         and isinstance(ids, range)
         and ids.stop > reader.added
         and 0 <= ids.start < ids.stop
@@ -40,13 +46,15 @@ def check(reader: Replay, options: Options, is_epoch: bool) -> None:
     with suppress(EmptyError):  # the store may be filled before the first batch
         if is_epoch:
             reader.epochs(1, **trial)
-            reader.get([], **_view(trial))
+            _get(reader, np.empty(0, int), None if isinstance(reader, Replay) else 0, trial)
         else:
-            draw_method(reader, trial)(0, **trial)
+            stores = reader.replays if isinstance(reader, Mix) else [reader]
+            for store in stores:  # A mix draws at least one row.
+                draw_method(store, trial)(0, **trial)
 
 
 def share_of_epoch(
-    reader: Replay, size: int, options: Options, rank: Rank, worker: tuple[int, int]
+    reader: Source, size: int, options: Options, rank: Rank, worker: tuple[int, int]
 ) -> Iterator[Batch]:
     """The batches of one rank's `worker`, which is (k, n) for the k-th of its n workers."""
     index, workers = worker
@@ -60,8 +68,14 @@ def share_of_epoch(
     ids_only: Options = options | {"fields": ()}
     rounds = reader.epochs(size * rank.total, **ids_only)
     for listed in itertools.islice(rounds, index, None, workers):
-        yield reader.get(listed.ids.reshape(rank.total, size)[rank.number], **_view(options))
+        own = slice(rank.number * size, (rank.number + 1) * size)
+        firsts = listed.ids.reshape(len(listed), -1)[own, 0]
+        yield _get(reader, firsts, None if listed.source is None else listed.source[own], options)
 
 
-def _view(options: Options) -> Options:
-    return {key: options[key] for key in options.keys() & ViewOptions.__annotations__.keys()}
+def _get(reader: Source, ids: Ids, source: object, options: Options) -> Batch:
+    view = {key: options[key] for key in options.keys() & ViewOptions.__annotations__.keys()}
+    if options.get("length") is None:
+        return reader.get(ids, source=source, **view)
+    view["cross_runs"] = options.get("cross_runs", False)
+    return reader.get_sequences(ids, options["length"], source=source, **view)

@@ -24,7 +24,7 @@ from mmreplay.integrations.sb3._places import (
     locate,
 )
 from mmreplay.replay import Replay
-from mmreplay.storage.claim import has_store
+from mmreplay.table import has_store
 
 PathArgument = PathLike | None
 _writers: "weakref.WeakValueDictionary[str, Replay]" = weakref.WeakValueDictionary()

@@ -15,7 +15,7 @@ from typing import TypedDict
 
 from mmreplay.integrations.sb3 import _history
 from mmreplay.integrations.sb3._paths import is_same, moved_along, nearby
-from mmreplay.storage.claim import has_store
+from mmreplay.table import has_store
 
 RECORD_KEY = "_mmreplay_store"
 

@@ -13,7 +13,7 @@ from mmreplay.integrations.sb3 import _history
 from mmreplay.integrations.sb3._paths import is_same
 from mmreplay.integrations.sb3._places import Place
 from mmreplay.replay import Replay
-from mmreplay.storage.claim import has_store
+from mmreplay.table import has_store
 
 # The first release wrote eight random digits after the count, and neither owner nor time.
 _NAME = re.compile(r"\d{12}-(?P<owner>[0-9a-f]{8})(-(?P<time>\d+))?")

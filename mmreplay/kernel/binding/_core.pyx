@@ -3,11 +3,10 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.buffer cimport PyBUF_READ, PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_INCREF
 from libc.float cimport FLT_MAX
@@ -20,12 +19,14 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from c cimport *
 
+import errno
+import math
 import os
-from importlib import import_module
 
 import numpy as np
 
-from mmreplay.errors import DamageError, NotHeldError, needs
+from mmreplay._util.system import system_error
+from mmreplay.errors import DamageError, Error, EvictedError, NotHeldError
 
 cnp.import_array()
 mm_choose_routines(False)
@@ -63,15 +64,15 @@ def start_writeback(int descriptor):
         mm_start_writeback(descriptor)
 
 
-def while_pinned(paths, call):
-    cdef mm_pin *pins = NULL
+def while_holding(paths, call):
+    cdef mm_hold *pins = NULL
     try:
         for path in paths:
-            pins = mm_pin_file(pins, os.fsencode(path))
+            pins = mm_hold_file(pins, os.fsencode(path))
         call()
     finally:
         with nogil:
-            mm_unpin_later(pins)
+            mm_release_later(pins)
 
 
 def sync_later(path):
@@ -81,16 +82,16 @@ def sync_later(path):
         mm_sync_later(name)
 
 
-def wait_for_chores():
+def wait_for_background():
     with nogil:
-        mm_wait_for_chores()
+        mm_wait_for_background()
 
 
 include "mutex.pxi"
 include "outputs.pxi"
-include "zstd.pxi"
 include "files.pxi"
 include "log.pxi"
+include "packers.pxi"
 include "slots.pxi"
 include "appender.pxi"
 include "tree.pxi"

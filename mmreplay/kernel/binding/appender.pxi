@@ -23,12 +23,15 @@ cdef class Appender:
     cdef public uint64_t until_pending
     cdef public double deadline
     cdef bint retired
+    cdef readonly bint is_busy  # A packer is running, in the middle of a row.
     cdef uint64_t calls  # counts each use, so that one call can tell that another came in between
 
     def __cinit__(self, Log log not None, tuple plans, list slots):
-        cdef size_t count = log.c.n_columns + log.c.n_screens
+        cdef size_t count = log.c.n_fixed_columns + log.c.n_frame_columns
         self.log, self.slots = log, slots
         self.c.log = &log.c
+        log.is_appended_to = True
+        log.set_stream_states(log.stream_states())
         self.obs_plan, self.next_plan, self.action_plan, self.reward_plan, self.extras_plan = plans
         self.arrays = <Strided *> allocate(2 * count, sizeof(Strided))
         self.row.values = <const uint8_t **> allocate(3 * count, sizeof(void *))
@@ -71,7 +74,7 @@ cdef class Appender:
         if not mm_update_digests(&self.c):
             raise MemoryError
 
-    def enter_segment(self, uint64_t size, bint new_layouts):
+    def enter_segment(self, uint64_t size, *, bint new_layouts):
         mm_leave_segment(&self.c, new_layouts)
         self.c.segment_size = size
 
@@ -81,25 +84,29 @@ cdef class Appender:
 
     @property
     def due(self):
-        return self.needs_upkeep()
+        return self.needs_rollover()
 
-    cdef bint needs_upkeep(self) noexcept nogil:
+    cdef bint needs_rollover(self) noexcept nogil:
         return (
             self.log.c.stop >= self.until_id
             or self.c.pending_size >= self.until_pending
             or self.c.full
+            or self.is_busy
             or not self.log.c.n_segments
         )
 
     cdef bint append(self) noexcept nogil:
-        if not mm_append(&self.c, &self.row):
+        self.is_busy = True
+        cdef bint is_stored = mm_append(&self.c, &self.row)
+        self.is_busy = False
+        if not is_stored:
             return False
         self.log.c.start = max(self.log.c.start, self.log.c.stop - self.capacity)
         return True
 
     def add(self, obs, action, reward, next_obs, terminated, truncated, stream, extras, first):
         cdef int ended = truth(terminated), cut = truth(truncated), begins = -1 if first is None else truth(first)
-        if self.needs_upkeep() or now() >= self.deadline or ended < 0 or cut < 0 or (begins < 0 and first is not None):
+        if self.needs_rollover() or now() >= self.deadline or ended < 0 or cut < 0 or (begins < 0 and first is not None):
             return False
         if not (type(stream) is int or isinstance(stream, NumpyInteger)) or not 0 <= stream < MM_STREAMS:
             return False
@@ -113,6 +120,7 @@ cdef class Appender:
                 raise MemoryError
         finally:
             self.unbind()
+        self.raise_packer_error()
         return True
 
     def add_batch(self, obs, action, reward, next_obs, terminated, truncated, streams, mask, extras):
@@ -124,7 +132,7 @@ cdef class Appender:
         cdef bint sound = True
         if mask is False or not (0 < n <= MM_STREAMS and ended and cut and (kept or mask is None) and (chosen or streams is None)):
             return False
-        if next_obs is None or self.needs_upkeep() or now() >= self.deadline:
+        if next_obs is None or self.needs_rollover() or now() >= self.deadline:
             return False
         if self.log.c.stop + n > self.until_id or not mm_has_room(&self.log.c, n):
             return False
@@ -143,10 +151,17 @@ cdef class Appender:
                 raise MemoryError
         finally:
             self.unbind()
+        self.raise_packer_error()
         return True
 
+    cdef int raise_packer_error(self) except -1:
+        error = self.log.packer_error
+        if error is not None:
+            self.log.packer_error = None
+            raise error
+
     cdef bint bind(self, obs, action, reward, next_obs, extras, Py_ssize_t rows) except -1:
-        cdef Strided *nexts = self.arrays + self.log.c.n_columns + self.log.c.n_screens
+        cdef Strided *nexts = self.arrays + self.log.c.n_fixed_columns + self.log.c.n_frame_columns
         self.row.lasts = NULL
         self.calls += 1
         cdef uint64_t call = self.calls
@@ -168,23 +183,23 @@ cdef class Appender:
 
     cdef void point_at(self, Py_ssize_t row) noexcept nogil:
         cdef size_t i
-        for i in range(2 * (self.log.c.n_columns + self.log.c.n_screens)):
+        for i in range(2 * (self.log.c.n_fixed_columns + self.log.c.n_frame_columns)):
             self.row.values[i] = self.arrays[i].base + row * self.arrays[i].stride if self.arrays[i].base else NULL
 
     def add_rows(self, list values, list nexts, const int64_t[::1] rows, const int64_t[::1] streams,
                  const uint8_t[::1] flags, const int8_t[::1] first, Py_ssize_t position):
-        cdef size_t i, count = self.log.c.n_columns + self.log.c.n_screens
+        cdef size_t i, count = self.log.c.n_fixed_columns + self.log.c.n_frame_columns
         cdef Py_ssize_t row, n = flags.shape[0]
-        cdef size_t width, n_columns = self.log.c.n_columns
+        cdef size_t width, n_fixed_columns = self.log.c.n_fixed_columns
         cdef bint sound = len(values) == len(nexts) == <Py_ssize_t> count and streams.shape[0] == first.shape[0] == n
         cdef bint has_nexts = True, follows = False
         for i in range(count if sound else 0):
-            width = self.log.c.widths[i] if i < n_columns else self.log.c.screen_sizes[i - n_columns]
+            width = self.log.c.widths[i] if i < n_fixed_columns else self.log.c.observation_sizes[i - n_fixed_columns]
             self.arrays[i] = rows_of(values[i], n, width)
             self.arrays[count + i] = Strided(NULL, 0) if nexts[i] is None else rows_of(nexts[i], n, width)
-            has_nexts &= nexts[i] is not None or i < n_columns and not self.log.c.paired[i]
+            has_nexts &= nexts[i] is not None or i < n_fixed_columns and not self.log.c.paired[i]
         with nogil:
-            while sound and position < rows.shape[0] and not self.needs_upkeep():
+            while sound and position < rows.shape[0] and not self.needs_rollover():
                 row = rows[position]
                 sound = 0 <= row < n and 0 <= streams[row] < MM_STREAMS
                 sound = sound and (has_nexts or not flags[row] & MM_HAS_NEXT)
@@ -192,7 +207,7 @@ cdef class Appender:
                     break
                 memcpy(self.row.nexts + count, self.row.nexts, count * sizeof(void *))
                 follows = follows and self.row.stream == streams[row]
-                self.row.lasts = self.row.nexts + count + n_columns if follows else NULL
+                self.row.lasts = self.row.nexts + count + n_fixed_columns if follows else NULL
                 self.point_at(row)
                 self.row.stream, self.row.flags, self.row.first = streams[row], flags[row], first[row]
                 if not self.append():
@@ -201,4 +216,5 @@ cdef class Appender:
                 position, follows = position + 1, flags[row] & MM_HAS_NEXT
         if not sound:
             raise ValueError("the rows do not fit the log")
+        self.raise_packer_error()
         return position

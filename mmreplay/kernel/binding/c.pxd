@@ -5,19 +5,15 @@ from libc.stdint cimport int8_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 cdef extern from "log/append.h" nogil:
     ctypedef bint bool
     enum:
-        MM_LANE, MM_BLOCK, MM_STREAMS, MM_MAX_DEPTH, MM_MAX_TAKINGS, MM_SCREEN_FILES
+        MM_BLOCK16, MM_BLOCK, MM_STREAMS, MM_MAX_DEPTH, MM_MAX_TAKINGS, MM_FRAME_FILES
+        MM_SLICES, MM_FLAGS_FILE, MM_FIXED_FILES
         MM_TERMINATED, MM_TRUNCATED, MM_HAS_NEXT, MM_FIRST, MM_CONTINUES
     const size_t MM_TOO_BIG
 
     ctypedef struct mm_layout:
         uint32_t depth, outer, inner, pitch, pixel
-        int codec
-
-    ctypedef struct mm_library:
-        size_t (*pack)(const uint8_t *, size_t, uint8_t *, size_t) noexcept nogil
-        bint (*unpack)(const uint8_t *, size_t, uint8_t *, size_t) noexcept nogil
-
-    mm_library mm_zstd
+        uint32_t patches
+        void *packer
 
     ctypedef struct mm_routines:
         const char *name
@@ -30,25 +26,34 @@ cdef extern from "log/append.h" nogil:
         uint8_t *bytes
         size_t size
 
-    ctypedef struct mm_map:
+    ctypedef struct mm_place:
         const uint8_t *bytes
+        const char *path
+        uint64_t inode
+
+    ctypedef struct mm_written:
+        mm_place data, sums
+        uint64_t size, serial
+        uint32_t tail_sum, salt
+        uint8_t *checked
 
     ctypedef struct mm_file:
-        mm_map data, sums
         uint64_t stored
         mm_buffer pending
-        uint32_t tail_sum, salt
 
-    bool mm_reserve(mm_buffer *, size_t more)
     void mm_put(mm_buffer *, const void *bytes, size_t size)
     void mm_buffer_free(mm_buffer *)
-    int mm_map_file(mm_map *, const char *path, size_t size, bool growing, bool anew)
-    bool mm_file_prepare(mm_file *, uint64_t stored)
-    void mm_file_settle(mm_file *, uint64_t stored, uint32_t tail_sum)
-    uint32_t mm_file_pending_sums(const mm_file *, uint32_t *sums)
+    const uint8_t *mm_map_file(const char *path, size_t room, int *error)
+    void mm_keep_checks(mm_written *, const mm_written *earlier)
+    void mm_file_mark_written(mm_file *, mm_written *)
+    void mm_file_share(mm_file *copy, const mm_file *)
+    bool mm_file_reserve(mm_file *, size_t more)
+    void mm_file_drop_pending(mm_file *)
+    uint32_t mm_file_pending_sums(const mm_file *, uint32_t salt, uint32_t *sums)
     bool mm_file_check(mm_file *, uint64_t block)
     void mm_file_advise(mm_file *, uint64_t at, uint64_t size)
-    void mm_file_close(mm_file *)
+    bool mm_file_is_unmapped(const mm_file *)
+    int mm_unmapped_error()
     uint64_t mm_file_size(const mm_file *)
     const uint8_t *mm_file_read(mm_file *, uint64_t at, uint64_t size)
     bool mm_thread_read_disk()
@@ -57,7 +62,7 @@ cdef extern from "log/append.h" nogil:
     ctypedef struct mm_link:
         uint16_t stream
 
-    ctypedef struct mm_tail:
+    ctypedef struct mm_stream_state:
         int64_t last
         uint32_t step, digest
 
@@ -69,21 +74,30 @@ cdef extern from "log/append.h" nogil:
 
     ctypedef struct mm_log:
         int64_t start, stop
-        size_t n_segments, n_columns, n_screens
+        size_t n_segments, n_fixed_columns, n_frame_columns
         mm_segment **segments
         int64_t *firsts
+        uint32_t *slices
         size_t *widths
         bool *paired
-        size_t *screen_sizes
+        size_t *observation_sizes
         uint32_t n_streams
-        mm_tail *tails
+        mm_stream_state *stream_states
         int threads
         bool cold, out_of_memory
         const mm_file *fault
         uint64_t fault_at
+        int fault_errno
+        void *owner
+
+    ctypedef struct mm_packer_calls:
+        size_t (*pack)(mm_log *, void *, const uint8_t *, size_t, uint8_t *, size_t) noexcept nogil
+        bint (*unpack)(mm_log *, void *, const uint8_t *, size_t, uint8_t *, size_t) noexcept nogil
+
+    mm_packer_calls mm_packers
 
     ctypedef struct mm_rule:
-        int64_t history, ahead, span, stride
+        int64_t history, ahead, span, horizon, stride
         bool sequence, cross_runs, episode_start
 
     ctypedef struct mm_taking:
@@ -95,6 +109,7 @@ cdef extern from "log/append.h" nogil:
         pass
 
     void mm_index_segments(mm_log *)
+    const void *mm_stretch(mm_log *, const int64_t *ids, size_t n, size_t file, size_t width)
     size_t mm_file_count(const mm_log *)
     uint8_t mm_flags(mm_log *, int64_t id)
     void mm_want_drawable(mm_log *, const int64_t *ids, size_t n, const mm_rule *)
@@ -107,9 +122,9 @@ cdef extern from "log/append.h" nogil:
     size_t mm_pieces(mm_log *, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts, int64_t *lasts)
     bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo)
     void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t n, bool refs)
-    bool mm_slides(mm_log *, size_t screen, int64_t id)
-    void mm_gather(mm_log *, size_t screen, const int64_t **refs, uint8_t **outs, size_t n, size_t width)
-    const mm_layout *mm_excerpt(mm_log *, size_t screen, const int64_t **refs, size_t n, mm_buffer *files)
+    bool mm_slides(mm_log *, size_t frame_column, int64_t id)
+    void mm_gather(mm_log *, size_t frame_column, const int64_t **refs, uint8_t **outs, size_t n, size_t width)
+    const mm_layout *mm_copy_records(mm_log *, size_t frame_column, const int64_t **refs, size_t n, mm_buffer *files)
 
     ctypedef struct mm_appender:
         mm_log *log
@@ -173,9 +188,9 @@ cdef extern from "tree/tree.h" nogil:
 
 
 cdef extern from "os/background.h" nogil:
-    ctypedef struct mm_pin
+    ctypedef struct mm_hold
 
-    mm_pin *mm_pin_file(mm_pin *pins, const char *path)
-    void mm_unpin_later(mm_pin *pins)
+    mm_hold *mm_hold_file(mm_hold *pins, const char *path)
+    void mm_release_later(mm_hold *pins)
     void mm_sync_later(const char *path)
-    void mm_wait_for_chores()
+    void mm_wait_for_background()

@@ -5,12 +5,12 @@ cdef enum:
 
 
 @cython.final
-cdef class Rule:
+cdef class Eligibility:
     cdef mm_rule c
 
-    def __cinit__(self, int64_t history=1, int64_t ahead=1, int64_t span=1, int64_t stride=1,
+    def __cinit__(self, *, int64_t history=1, int64_t ahead=1, int64_t span=1, int64_t horizon=0, int64_t stride=1,
                   bint sequence=False, bint cross_runs=False, bint episode_start=False):
-        self.c = mm_rule(history, ahead, span, stride, sequence, cross_runs, episode_start)
+        self.c = mm_rule(history, ahead, span, horizon, stride, sequence, cross_runs, episode_start)
 
     @property
     def starts(self):
@@ -43,36 +43,77 @@ cdef extern from *:
     int64_t mm_scale(uint64_t bits, int64_t count) nogil
 
 
+cdef void *reserved(list memory, size_t size) except NULL:
+    """Zeroed bytes that live for as long as the list does."""
+    cdef bytearray block = bytearray(size + 1)
+    memory.append(block)
+    return <char *> block
+
+
 @cython.final
 @cython.no_gc_clear
 cdef class Log:
     cdef mm_log c
-    cdef list columns, screens
+    cdef list columns, frame_columns
     cdef readonly tuple segments
+    cdef list sizes_memory, index_memory, states_memory  # They hold what `c` points to.
+    cdef list pinned_segments  # A pin of a writer's log has copies of the segments that still change.
+    cdef Log origin  # A pin tells it what it has seen of the page cache.
+    cdef bint is_appended_to
     cdef int cold_batches
+    cdef object packer_error
 
-    def __cinit__(self, list columns, list screens, int threads):
+    def __init__(self, list columns, list frame_columns, int threads):
         cdef size_t index
+        self.c.owner = <void *> self
         self.c.threads = threads
-        self.columns, self.screens, self.segments = columns, screens, ()
-        self.c.widths = <size_t *> allocate(len(columns), sizeof(size_t))
-        self.c.paired = <bool *> allocate(len(columns), sizeof(size_t))
-        self.c.screen_sizes = <size_t *> allocate(len(screens), sizeof(size_t))
-        self.c.n_columns, self.c.n_screens = len(columns), len(screens)
+        self.columns = columns
+        self.frame_columns = frame_columns
+        self.sizes_memory = []
+        self.c.widths = <size_t *> reserved(self.sizes_memory, len(columns) * sizeof(size_t))
+        self.c.paired = <bool *> reserved(self.sizes_memory, len(columns) * sizeof(size_t))
+        self.c.observation_sizes = <size_t *> reserved(self.sizes_memory, len(frame_columns) * sizeof(size_t))
+        self.c.n_fixed_columns = len(columns)
+        self.c.n_frame_columns = len(frame_columns)
         for index, (shape, dtype, paired) in enumerate(columns):
-            self.c.widths[index] = np.prod(shape, dtype=np.int64) * dtype.itemsize
+            self.c.widths[index] = math.prod(shape) * dtype.itemsize
             self.c.paired[index] = paired
-        for index, (shape, dtype) in enumerate(screens):
-            self.c.screen_sizes[index] = np.prod(shape, dtype=np.int64) * dtype.itemsize
-        self.set_tails(b"")
-        self.c.cold, self.cold_batches = True, 1
+        for index, (shape, dtype) in enumerate(frame_columns):
+            self.c.observation_sizes[index] = math.prod(shape) * dtype.itemsize
+        self.set_segments((), 0, 0)
+        self.set_stream_states(b"")
+        self.cold_batches = 1
 
-    def __dealloc__(self):
-        free(self.c.widths)
-        free(self.c.paired)
-        free(self.c.screen_sizes)
-        free(self.c.segments)
-        free(self.c.firsts)
+    def pin(self):
+        cdef Log pin = Log.__new__(Log)
+        self.c.cold = self.cold_batches > 0
+        pin.c = self.c
+        pin.c.owner = <void *> pin
+        pin.origin = self
+        pin.columns = self.columns
+        pin.frame_columns = self.frame_columns
+        pin.segments = self.segments
+        pin.index_memory = self.index_memory
+        pin.states_memory = self.states_memory
+        if self.is_appended_to and self.c.n_segments:
+            pin.copy_what_changes()
+        return pin
+
+    cdef int copy_what_changes(self) except -1:
+        cdef size_t index = self.c.n_segments
+        cdef size_t pointers = index * sizeof(void *), states = self.c.n_streams * sizeof(mm_stream_state)
+        cdef bytes block = PyBytes_FromStringAndSize(NULL, pointers + states)
+        cdef Files segment
+        self.states_memory = [block]
+        self.c.segments = <mm_segment **> memcpy(<char *> block, self.c.segments, pointers)
+        self.c.stream_states = <mm_stream_state *> memcpy(<char *> block + pointers, self.c.stream_states, states)
+        self.pinned_segments = []
+        # Segments are written out in order, so those with pending rows are the last.
+        while index and (index == self.c.n_segments or self.c.segments[index - 1].files[<int> MM_FLAGS_FILE].pending.size):
+            index -= 1
+            segment = (<Files> self.segments[index]).pin()
+            self.pinned_segments.append(segment)
+            self.c.segments[index] = &segment.c
 
     @property
     def start(self):
@@ -94,59 +135,74 @@ cdef class Log:
         cdef bint sound = reached <= start <= stop
         for segment in segments:
             sound = sound and segment.c.first == reached and segment.n_files == mm_file_count(&self.c)
-            sound = sound and segment.n_screens == self.c.n_screens
-            for index in range(segment.n_screens if sound else 0):
+            sound = sound and segment.n_frame_columns == self.c.n_frame_columns
+            for index in range(segment.n_frame_columns if sound else 0):
                 layout = segment.c.layouts + index
-                sound = sound and <size_t> layout.depth * layout.outer * layout.inner == self.c.screen_sizes[index]
+                sound = sound and <size_t> layout.depth * layout.outer * layout.inner == self.c.observation_sizes[index]
             reached += segment.c.rows
         if not sound or reached != stop:
             raise ValueError("the segments do not cover the ids held")
-        cdef mm_segment **pointers = <mm_segment **> allocate(len(segments), sizeof(void *))
-        cdef int64_t *firsts = <int64_t *> allocate(len(segments), sizeof(int64_t))
+        cdef list memory = []
+        cdef mm_segment **pointers = <mm_segment **> reserved(memory, len(segments) * sizeof(void *))
+        cdef int64_t *firsts = <int64_t *> reserved(memory, (len(segments) + 1) * sizeof(int64_t))
+        self.c.slices = <uint32_t *> reserved(memory, MM_SLICES * sizeof(uint32_t))
         for index, segment in enumerate(segments):
-            pointers[index], firsts[index] = &segment.c, segment.c.first
-        free(self.c.segments)
-        free(self.c.firsts)
-        self.c.segments, self.c.firsts, self.c.n_segments = pointers, firsts, len(segments)
-        self.c.start, self.c.stop = start, stop
+            pointers[index] = &segment.c
+            firsts[index] = segment.c.first
+        self.c.segments = pointers
+        self.c.firsts = firsts
+        self.c.n_segments = len(segments)
+        self.c.start = start
+        self.c.stop = stop
         mm_index_segments(&self.c)
+        self.index_memory = memory
         self.segments = segments
 
-    def tails(self):
-        return PyBytes_FromStringAndSize(<char *> self.c.tails, self.c.n_streams * sizeof(mm_tail))
+    def stream_states(self):
+        return PyBytes_FromStringAndSize(<char *> self.c.stream_states, self.c.n_streams * sizeof(mm_stream_state))
 
-    def set_tails(self, bytes data):
-        cdef size_t index
-        for index in range(<size_t> MM_STREAMS):
-            self.c.tails[index] = mm_tail(-1, 0, 0)
-        self.c.n_streams = min(len(data) // sizeof(mm_tail), <size_t> MM_STREAMS)
-        memcpy(self.c.tails, <char *> data, self.c.n_streams * sizeof(mm_tail))
+    def set_stream_states(self, bytes data not None):
+        cdef list memory = []
+        cdef size_t index, count = min(len(data) // sizeof(mm_stream_state), <size_t> MM_STREAMS)
+        cdef size_t room = MM_STREAMS if self.is_appended_to else count
+        self.c.stream_states = <mm_stream_state *> reserved(memory, room * sizeof(mm_stream_state))
+        self.states_memory = memory
+        self.c.n_streams = count
+        memcpy(self.c.stream_states, <char *> data, count * sizeof(mm_stream_state))
+        for index in range(count, room):
+            self.c.stream_states[index].last = -1
 
     @property
     def is_cold(self):
-        return self.c.cold
+        return self.cold_batches > 0
 
     def take_warmth(self, Log other not None):
-        self.c.cold, self.cold_batches = other.c.cold, other.cold_batches
+        self.cold_batches = other.cold_batches
 
     def end_batch(self):
-        self.cold_batches = COLD_BATCHES if mm_thread_read_disk() else max(self.cold_batches - 1, 0)
-        self.c.cold = self.cold_batches > 0
+        cdef Log origin = self.origin or self
+        origin.cold_batches = COLD_BATCHES if mm_thread_read_disk() else max(origin.cold_batches - 1, 0)
+        self.c.cold = origin.cold_batches > 0
 
     cdef int finish(self) except -1:
         """Turns what went wrong in the C code into an exception."""
         cdef Files segment
         cdef const mm_file *fault = self.c.fault
         cdef bint out_of_memory = self.c.out_of_memory
-        self.c.fault, self.c.out_of_memory = NULL, False
+        if not fault and not out_of_memory:
+            return 0
+        cause = self.packer_error
+        self.packer_error = None
+        self.c.fault = NULL
+        self.c.out_of_memory = False
         if out_of_memory:
             raise MemoryError
-        if not fault:
-            return 0
-        for segment in self.segments:
+        if cause is not None and (not isinstance(cause, Exception) or isinstance(cause, (Error, MemoryError, OSError))):
+            raise cause  # It does not come from the record, but from a signal handler or the system.
+        for segment in [*(self.pinned_segments or ()), *self.segments]:
             if segment.c.files <= fault < segment.c.files + segment.n_files:
                 break
-        raise damage(segment.paths[fault - segment.c.files], self.c.fault_at)
+        raise read_error(segment.paths[fault - segment.c.files], self.c.fault_at, self.c.fault_errno) from cause
 
     cdef int64_t *held(self, cnp.ndarray indices, bint padded, int shift=0) except? NULL:
         cdef int64_t *values = int64s(indices)
@@ -169,7 +225,7 @@ cdef class Log:
             if not -1 <= values[i] < self.c.stop:
                 raise NotHeldError(f"id {values[i]} has never been held: the store has had {self.c.stop}")
 
-    def take(self, list columns not None, cnp.ndarray indices not None, bint refs=False):
+    def take(self, list columns not None, cnp.ndarray indices not None, *, bint refs=False):
         cdef const int64_t *values = self.held(indices, True, refs)
         cdef mm_taking takings[MM_MAX_TAKINGS]
         cdef size_t column, i, count = len(columns), n = cnp.PyArray_SIZE(indices)
@@ -179,7 +235,7 @@ cdef class Log:
         for i in range(count):
             code = columns[i]
             column = ~code if code < 0 else code
-            if i >= MM_MAX_TAKINGS or column >= self.c.n_columns or (refs or code < 0) and not self.c.paired[column]:
+            if i >= MM_MAX_TAKINGS or column >= self.c.n_fixed_columns or (refs or code < 0) and not self.c.paired[column]:
                 raise IndexError(code)
             shape, dtype, _ = <tuple> self.columns[column]
             array = new_values(indices, shape, dtype, self.c.widths[column])
@@ -191,10 +247,24 @@ cdef class Log:
         self.finish()
         return arrays
 
-    cdef cnp.ndarray two_lists(self, size_t screen, cnp.ndarray obs_refs, cnp.ndarray next_refs, const int64_t **refs):
+    def take_stretch(self, size_t column, cnp.ndarray ids not None):
+        cdef const int64_t *values = self.held(ids, False)
+        cdef size_t n = cnp.PyArray_SIZE(ids)
+        if not n or column >= self.c.n_fixed_columns or self.c.paired[column]:
+            raise IndexError(column)
+        shape, dtype, _ = <tuple> self.columns[column]
+        cdef size_t width = self.c.widths[column]
+        cdef cnp.ndarray array = new_values(ids, shape, dtype, width)
+        cdef const void *found = mm_stretch(&self.c, values, n, MM_FIXED_FILES + column, width)
+        if not found:
+            return self.take([column], ids)[0]
+        memcpy(array.data, found, n * width)
+        return array
+
+    cdef cnp.ndarray two_lists(self, size_t frame_column, cnp.ndarray obs_refs, cnp.ndarray next_refs, const int64_t **refs):
         """Points `refs` at them, and returns one that is given."""
-        if screen >= self.c.n_screens:
-            raise IndexError(screen)
+        if frame_column >= self.c.n_frame_columns:
+            raise IndexError(frame_column)
         if obs_refs is None and next_refs is None or (
             obs_refs is not None and next_refs is not None and not cnp.PyArray_SAMESHAPE(obs_refs, next_refs)
         ):
@@ -203,13 +273,13 @@ cdef class Log:
         refs[1] = NULL if next_refs is None else self.held(next_refs, True, 1)
         return next_refs if obs_refs is None else obs_refs
 
-    def gather(self, size_t screen, cnp.ndarray obs_refs, cnp.ndarray next_refs, tuple given=None):
+    def gather(self, size_t frame_column, cnp.ndarray obs_refs, cnp.ndarray next_refs, tuple given=None):
         cdef const int64_t *refs[2]
         cdef uint8_t *outs[2]
-        cdef cnp.ndarray array, like = self.two_lists(screen, obs_refs, next_refs, refs)
+        cdef cnp.ndarray array, like = self.two_lists(frame_column, obs_refs, next_refs, refs)
         cdef list arrays = [None, None]
-        cdef size_t side, n = like.shape[0], size = cnp.PyArray_SIZE(like), width = self.c.screen_sizes[screen]
-        shape, dtype = <tuple> self.screens[screen]
+        cdef size_t side, n = like.shape[0], size = cnp.PyArray_SIZE(like), width = self.c.observation_sizes[frame_column]
+        shape, dtype = <tuple> self.frame_columns[frame_column]
         if given is not None and len(given) != 2:
             raise ValueError("expected two outputs")
         for side in range(2):
@@ -221,31 +291,33 @@ cdef class Log:
                 outs[side] = <uint8_t *> array.data
         if size:
             with nogil:
-                mm_gather(&self.c, screen, refs, outs, n, size // n)
+                mm_gather(&self.c, frame_column, refs, outs, n, size // n)
         self.finish()
         return arrays
 
-    def excerpt(self, size_t screen, cnp.ndarray obs_refs, cnp.ndarray next_refs):
+    def copy_records(self, size_t frame_column, cnp.ndarray obs_refs, cnp.ndarray next_refs):
         cdef const int64_t *refs[2]
-        cdef size_t index, n = cnp.PyArray_SIZE(self.two_lists(screen, obs_refs, next_refs, refs))
-        cdef mm_buffer[MM_SCREEN_FILES] files
+        cdef size_t index, n = cnp.PyArray_SIZE(self.two_lists(frame_column, obs_refs, next_refs, refs))
+        cdef mm_buffer[MM_FRAME_FILES] files
         cdef const mm_layout *layout
-        cdef tuple framing
+        cdef Files segment
         memset(files, 0, sizeof(files))
         try:
             with nogil:
-                layout = mm_excerpt(&self.c, screen, refs, n, files)
+                layout = mm_copy_records(&self.c, frame_column, refs, n, files)
             self.finish()
             if not layout:
                 return None
-            framing = layout.depth, layout.outer, layout.inner, layout.pitch, layout.pixel, CODECS[layout.codec]
+            for segment in [*(self.pinned_segments or ()), *self.segments]:
+                if layout == segment.c.layouts + frame_column:
+                    break
             copies = [PyBytes_FromStringAndSize(<char *> files[index].bytes, files[index].size) for index in range(3)]
-            return framing, [np.frombuffer(copy, np.uint8) for copy in copies]
+            return segment.layouts[frame_column], [np.frombuffer(copy, np.uint8) for copy in copies]
         finally:
-            for index in range(<size_t> MM_SCREEN_FILES):
+            for index in range(<size_t> MM_FRAME_FILES):
                 mm_buffer_free(files + index)
 
-    def refs(self, cnp.ndarray ids not None, bint after):
+    def refs(self, cnp.ndarray ids not None, *, bint after):
         cdef const int64_t *values = int64s(ids)
         cdef cnp.ndarray refs = new_like(ids, cnp.NPY_INT64)
         cdef Py_ssize_t i
@@ -253,14 +325,14 @@ cdef class Log:
             (<int64_t *> refs.data)[i] = -1 if values[i] < 0 else 2 * values[i] + after
         return refs
 
-    def slides(self, size_t screen, cnp.ndarray ids not None):
+    def slides(self, size_t frame_column, cnp.ndarray ids not None):
         cdef const int64_t *values = self.held(ids, False)
         cdef cnp.ndarray verdicts = new_like(ids, cnp.NPY_BOOL)
         cdef Py_ssize_t i
-        if screen >= self.c.n_screens:
-            raise IndexError(screen)
+        if frame_column >= self.c.n_frame_columns:
+            raise IndexError(frame_column)
         for i in range(cnp.PyArray_SIZE(ids)):
-            verdicts.data[i] = mm_slides(&self.c, screen, values[i])
+            verdicts.data[i] = mm_slides(&self.c, frame_column, values[i])
         self.finish()
         return verdicts
 
@@ -286,7 +358,7 @@ cdef class Log:
         self.finish()
         return terminated, truncated, has_next, streams
 
-    def discounts(self, cnp.ndarray terminated not None, cnp.ndarray steps, double gamma, bint wide):
+    def discounts(self, cnp.ndarray terminated not None, cnp.ndarray steps, double gamma, *, bint wide):
         cdef cnp.ndarray discounts = new_like(terminated, cnp.NPY_FLOAT64 if wide else cnp.NPY_FLOAT32)
         cdef bint single = steps is None
         if single:
@@ -334,7 +406,7 @@ cdef class Log:
         self.finish()
         return labels, firsts[:count].copy(), lasts[:count].copy()
 
-    def reach(self, cnp.ndarray ids not None, int64_t length, bint sequence, bint cross_runs=False):
+    def reach(self, cnp.ndarray ids not None, int64_t length, *, bint sequence, bint cross_runs=False):
         cdef const int64_t *values = self.held(ids, True)
         cdef cnp.ndarray counts = new_like(ids, cnp.NPY_INT64), last = new_like(ids, cnp.NPY_INT64)
         cdef size_t i, n = cnp.PyArray_SIZE(ids)
@@ -347,7 +419,7 @@ cdef class Log:
         self.finish()
         return counts, last
 
-    def windows(self, cnp.ndarray ids not None, int64_t length, bint sequence, bint cross_runs=False):
+    def windows(self, cnp.ndarray ids not None, int64_t length, *, bint sequence, bint cross_runs=False):
         if length < 1:
             raise ValueError(length)
         cdef const int64_t *values = self.held(ids, True)
@@ -367,7 +439,7 @@ cdef class Log:
         self.finish()
         return windows, counts, last
 
-    def histories(self, cnp.ndarray refs not None, int64_t length, bint repeat):
+    def histories(self, cnp.ndarray refs not None, int64_t length, *, bint repeat):
         if length < 1:
             raise ValueError(length)
         cdef const int64_t *values = self.held(refs, True, 1)
@@ -425,7 +497,7 @@ cdef class Log:
         self.finish()
         return counts
 
-    def drawable(self, cnp.ndarray ids not None, Rule rule not None):
+    def drawable(self, cnp.ndarray ids not None, Eligibility rule not None):
         cdef const int64_t *values = self.held(ids, False)
         cdef cnp.ndarray verdicts = new_like(ids, cnp.NPY_BOOL)
         cdef size_t i, n = cnp.PyArray_SIZE(ids)
@@ -438,16 +510,16 @@ cdef class Log:
         self.finish()
         return verdicts
 
-    def draw(self, bit_generator, Py_ssize_t count, Rule rule not None):
+    def draw(self, bit_generator, Py_ssize_t count, Eligibility rule not None):
         cdef int64_t held = self.c.stop - self.c.start
         cdef cnp.ndarray ids = new_ids(count if held else 0)
         cdef int64_t *values = <int64_t *> ids.data
         cdef bitgen_t *bits = bit_source(bit_generator)
         # Rejection goes on while it is cheaper than a scan, or keeps finding ids.
-        cdef int64_t patience = 64 + held // max(4, rule.c.ahead)
+        cdef int64_t tries_left = 64 + held // max(4, rule.c.ahead)
         cdef Py_ssize_t i, found = 0, asked
         with bit_generator.lock, nogil:
-            while held and found < count and patience > 0 and not self.c.fault:
+            while held and found < count and tries_left > 0 and not self.c.fault:
                 for i in range(found, count):
                     values[i] = self.c.start + mm_scale(bits.next_uint64(bits.state), held)
                 mm_want_drawable(&self.c, values + found, count - found, &rule.c)
@@ -456,8 +528,8 @@ cdef class Log:
                     if mm_drawable(&self.c, values[i], &rule.c, NULL):
                         values[found] = values[i]
                         found += 1
-                        patience += 200
+                        tries_left += 200
                     else:
-                        patience -= 1
+                        tries_left -= 1
         self.finish()
         return ids if found == count else ids[:found]

@@ -151,7 +151,7 @@ cdef bint is_vector(value, int kind, Py_ssize_t count) noexcept:
 
 
 cdef const uint8_t *flags_of(value, Py_ssize_t count) noexcept:
-    """The bytes of a plain array of bools, or of a lone False; otherwise NULL."""
+    """The bytes of a plain array of bools, or of a implicit False; otherwise NULL."""
     if value is False:
         return ALL_FALSE
     return <const uint8_t *> (<cnp.ndarray> value).data if is_vector(value, cnp.NPY_BOOL, count) else NULL

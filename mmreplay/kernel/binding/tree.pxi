@@ -32,7 +32,7 @@ cdef class Tree:
 
     def __cinit__(self):
         self.c.stale = True
-        self.configure(1, 0, False)
+        self.configure(1, 0, ranked=False)
         self.cover(0, 0, 0)
 
     def __dealloc__(self):
@@ -42,7 +42,7 @@ cdef class Tree:
     def stop(self):
         return self.c.stop
 
-    def configure(self, double alpha, double epsilon, bint ranked):
+    def configure(self, double alpha, double epsilon, *, bint ranked):
         if not (0 <= alpha <= 6 and 0 <= epsilon <= FLT_MAX):
             raise ValueError("masses could overflow")
         mm_tree_configure(&self.c, alpha, epsilon, ranked)
@@ -53,7 +53,7 @@ cdef class Tree:
         if not mm_tree_cover(&self.c, start, stop, priority):
             raise MemoryError
 
-    def set(self, cnp.ndarray ids not None, cnp.ndarray given not None, bint mark):
+    def set(self, cnp.ndarray ids not None, cnp.ndarray given not None, *, bint mark):
         cdef const float *priorities = <float *> items(given, cnp.NPY_FLOAT32)
         cdef const int64_t *values = int64s(ids)
         cdef Py_ssize_t i, n = cnp.PyArray_SIZE(given)

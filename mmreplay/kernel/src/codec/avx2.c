@@ -14,33 +14,41 @@ const mm_routines *mm_avx2_routines(void) { return NULL; }
 static bool streams_well;
 static uint32_t crc_skip[4][256]; /* what CRC_PART zero bytes do to a CRC, byte by byte */
 
-typedef __m128i lane;
+typedef __m128i block16;
 
-ROUTINE static inline lane load(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
-ROUTINE static inline void store(uint8_t *p, lane bytes) { _mm_storeu_si128((__m128i *)p, bytes); }
-ROUTINE static inline lane shuffle(lane bytes, lane order) { return _mm_shuffle_epi8(bytes, order); }
-ROUTINE static inline __m256i load32(const uint8_t *p) { return _mm256_loadu_si256((const __m256i *)p); }
+ROUTINE static inline block16 load(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
+ROUTINE static inline void store(uint8_t *p, block16 bytes) {
+    _mm_storeu_si128((__m128i *)p, bytes);
+}
+ROUTINE static inline block16 shuffle(block16 bytes, block16 order) {
+    return _mm_shuffle_epi8(bytes, order);
+}
+ROUTINE static inline __m256i load32(const uint8_t *p) {
+    return _mm256_loadu_si256((const __m256i *)p);
+}
 
-ROUTINE static inline unsigned changed_lanes(const uint8_t *a, const uint8_t *b) {
+ROUTINE static inline unsigned changed_blocks(const uint8_t *a, const uint8_t *b) {
     __m256i same[4];
-    for (int i = 0; i < 4; i++) same[i] = _mm256_cmpeq_epi32(load32(a + 32 * i), load32(b + 32 * i));
-    /* Packing leaves four bytes for each lane: the even lanes, and then the odd ones. */
-    __m256i all = _mm256_packs_epi16(_mm256_packs_epi32(same[0], same[1]), _mm256_packs_epi32(same[2], same[3]));
+    for (int i = 0; i < 4; i++)
+        same[i] = _mm256_cmpeq_epi32(load32(a + 32 * i), load32(b + 32 * i));
+    /* Packing leaves four bytes for each block: the even blocks, and then the odd ones. */
+    __m256i all = _mm256_packs_epi16(_mm256_packs_epi32(same[0], same[1]),
+                                     _mm256_packs_epi32(same[2], same[3]));
     all = _mm256_cmpeq_epi32(all, _mm256_set1_epi32(-1));
     all = _mm256_permutevar8x32_epi32(all, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     return (unsigned)_mm256_movemask_ps(_mm256_castsi256_ps(all)) ^ 255;
 }
 
-ROUTINE static inline unsigned changed_bytes(lane a, lane b) {
+ROUTINE static inline unsigned changed_bytes(block16 a, block16 b) {
     return (unsigned)_mm_movemask_epi8(_mm_cmpeq_epi8(a, b)) ^ 0xFFFF;
 }
 
-ROUTINE static inline void pack(lane bytes, unsigned mask, uint8_t *end) {
-    store(end - MM_LANE, shuffle(bytes, load(mm_pack_order[mask])));
+ROUTINE static inline void pack(block16 bytes, unsigned mask, uint8_t *end) {
+    store(end - MM_BLOCK16, shuffle(bytes, load(mm_pack_order[mask])));
 }
 
-ROUTINE static inline lane blend(lane base, const uint8_t *bytes, size_t mask) {
-    lane order = load(mm_spread_order[mask]);
+ROUTINE static inline block16 blend(block16 base, const uint8_t *bytes, size_t mask) {
+    block16 order = load(mm_spread_order[mask]);
     return _mm_blendv_epi8(shuffle(load(bytes), order), base, order);
 }
 
@@ -54,7 +62,8 @@ ROUTINE static void copy_out(uint8_t *to, const uint8_t *from, size_t size, bool
     size_t at = -(uintptr_t)to % 32;
     memcpy(to, from, 32);
     if (streams_well) {
-        for (; at + 32 <= size; at += 32) _mm256_stream_si256((__m256i *)(to + at), load32(from + at));
+        for (; at + 32 <= size; at += 32)
+            _mm256_stream_si256((__m256i *)(to + at), load32(from + at));
     } else {
         for (; at + 64 <= size; at += 64) {
             __builtin_prefetch(to + at + 4096, 0, 2);
@@ -105,7 +114,8 @@ ROUTINE static void fill_tables(void) {
 }
 
 const mm_routines *mm_avx2_routines(void) {
-    static const mm_routines routines = {"avx2", fold, diff, unfold, patch, split, join, copy_out, crc32c};
+    static const mm_routines routines = {"avx2", encode_key, encode_patch, decode_key, decode_patch,
+                                         split,  join,       copy_out,     crc32c};
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return NULL;
     if (!crc_skip[0][1]) fill_tables();
     streams_well = !__builtin_cpu_is("intel");

@@ -4,13 +4,13 @@
  * for the common stacks, so that the compiler vectorises them.
  */
 
-#define SIZED(call, inner)               \
-    switch (inner) {                     \
-        case 1: call(1); break;          \
-        case 2: call(2); break;          \
-        case 3: call(3); break;          \
-        case 4: call(4); break;          \
-        default: call((size_t)(inner));  \
+#define SIZED(call, inner)                                                                         \
+    switch (inner) {                                                                               \
+    case 1: call(1); break;                                                                        \
+    case 2: call(2); break;                                                                        \
+    case 3: call(3); break;                                                                        \
+    case 4: call(4); break;                                                                        \
+    default: call((size_t)(inner));                                                                \
     }
 
 ROUTINE static void split4(const uint8_t *restrict in, size_t n, uint8_t *restrict a,
@@ -41,14 +41,15 @@ ROUTINE static void split(const mm_layout *layout, const uint8_t *observation, u
         return;
     }
     for (size_t k = 0; k < depth; k++) {
-#define SPLIT(inner)                   \
-    for (size_t i = 0; i < outer; i++) \
+#define SPLIT(inner)                                                                               \
+    for (size_t i = 0; i < outer; i++)                                                             \
     memcpy(frames + k * size + i * inner, observation + (i * depth + k) * inner, inner)
         SIZED(SPLIT, layout->inner)
     }
 }
 
-ROUTINE static void join(const mm_layout *layout, const uint8_t *const *frames, uint8_t *observation) {
+ROUTINE static void join(const mm_layout *layout, const uint8_t *const *frames,
+                         uint8_t *observation) {
     const size_t depth = layout->depth, outer = layout->outer, size = mm_frame_size(layout);
     if (outer == 1) {
         for (size_t k = 0; k < depth; k++) memcpy(observation + k * size, frames[k], size);
@@ -57,8 +58,8 @@ ROUTINE static void join(const mm_layout *layout, const uint8_t *const *frames, 
     } else {
         for (size_t k = 0; k < depth; k++) {
             const uint8_t *frame = frames[k];
-#define JOIN(inner)                    \
-    for (size_t i = 0; i < outer; i++) \
+#define JOIN(inner)                                                                                \
+    for (size_t i = 0; i < outer; i++)                                                             \
     memcpy(observation + (i * depth + k) * inner, frame + i * inner, inner)
             SIZED(JOIN, layout->inner)
         }

@@ -8,12 +8,14 @@ static mm_segment *newest(const mm_log *log) { return log->segments[log->n_segme
 /* The scratch buffer holds two observations and a spare record. */
 static bool reserve_scratch(mm_appender *appender, size_t *part) {
     *part = 0;
-    for (size_t screen = 0; screen < appender->log->n_screens; screen++)
-        if (*part < appender->log->screen_sizes[screen]) *part = mm_padded(appender->log->screen_sizes[screen]);
-    return mm_reserve(&appender->scratch, 3 * *part + 4 * MM_LANE);
+    for (size_t frame_column = 0; frame_column < appender->log->n_frame_columns; frame_column++)
+        if (*part < appender->log->observation_sizes[frame_column])
+            *part = mm_padded(appender->log->observation_sizes[frame_column]);
+    return mm_reserve(&appender->scratch, 3 * *part + 4 * MM_BLOCK16);
 }
 
-static const uint8_t *as_frames(const mm_layout *layout, const uint8_t *observation, uint8_t *room) {
+static const uint8_t *as_frames(const mm_layout *layout, const uint8_t *observation,
+                                uint8_t *room) {
     if (layout->outer == 1 || !observation) return observation;
     mm_simd->split(layout, observation, room);
     return room;
@@ -21,12 +23,15 @@ static const uint8_t *as_frames(const mm_layout *layout, const uint8_t *observat
 
 static size_t paired_size(const mm_log *log) {
     size_t size = 0;
-    for (size_t column = 0; column < log->n_columns; column++) size += log->paired[column] ? log->widths[column] : 0;
+    for (size_t column = 0; column < log->n_fixed_columns; column++)
+        size += log->paired[column] ? log->widths[column] : 0;
     return size;
 }
 
 static void free_stream(const mm_log *log, mm_stream *stream) {
-    for (size_t screen = 0; stream->tracks && screen < log->n_screens; screen++) free(stream->tracks[screen].slots);
+    for (size_t frame_column = 0; stream->tracks && frame_column < log->n_frame_columns;
+         frame_column++)
+        free(stream->tracks[frame_column].slots);
     free(stream->tracks);
     free(stream->values);
     *stream = (mm_stream){0};
@@ -37,28 +42,30 @@ static bool wake_stream(mm_appender *appender, uint16_t index, size_t part) {
     mm_log *log = appender->log;
     mm_stream *stream = appender->streams + index;
     const mm_layout *layouts = newest(log)->layouts;
-    stream->tracks = calloc(log->n_screens + 1, sizeof(mm_track));
+    stream->tracks = calloc(log->n_frame_columns + 1, sizeof(mm_track));
     stream->values = malloc(paired_size(log) + 1);
     bool sound = stream->tracks && stream->values;
-    for (size_t screen = 0; sound && screen < log->n_screens; screen++)
-        sound = mm_track_init(stream->tracks + screen, layouts + screen);
+    for (size_t frame_column = 0; sound && frame_column < log->n_frame_columns; frame_column++)
+        sound = mm_track_init(stream->tracks + frame_column, layouts + frame_column);
     if (!sound) {
         free_stream(log, stream);
         return false;
     }
-    const mm_tail *tail = log->tails + index;
-    if (!tail->step || tail->last < log->start) return true;
+    const mm_stream_state *state = log->stream_states + index;
+    if (!state->step || state->last < log->start) return true;
 
-    const int64_t ref = 2 * tail->last + 1;
+    const int64_t ref = 2 * state->last + 1;
     uint8_t *values = stream->values, *observation = appender->scratch.bytes + part;
-    for (size_t column = 0; column < log->n_columns; column++) {
+    for (size_t column = 0; column < log->n_fixed_columns; column++) {
         if (!log->paired[column]) continue;
         mm_take(log, &(mm_taking){column, true, values}, 1, &ref, 1, true);
         values += log->widths[column];
     }
-    for (size_t screen = 0; screen < log->n_screens; screen++) {
-        mm_gather(log, screen, (const int64_t *[2]){&ref, NULL}, (uint8_t *[2]){observation, NULL}, 1, 1);
-        mm_track_load(stream->tracks + screen, layouts + screen, as_frames(layouts + screen, observation, appender->scratch.bytes));
+    for (size_t frame_column = 0; frame_column < log->n_frame_columns; frame_column++) {
+        mm_gather(log, frame_column, (const int64_t *[2]){&ref, NULL},
+                  (uint8_t *[2]){observation, NULL}, 1, 1);
+        mm_track_load(stream->tracks + frame_column, layouts + frame_column,
+                      as_frames(layouts + frame_column, observation, appender->scratch.bytes));
     }
     /* Damage in an old row must not stop new ones: the digest stands in, and readers report it. */
     stream->known = !log->fault && !log->out_of_memory;
@@ -69,10 +76,12 @@ static bool wake_stream(mm_appender *appender, uint16_t index, size_t part) {
 
 static uint32_t digest_of_row(const mm_log *log, const mm_row *row) {
     uint32_t digest = 0;
-    for (size_t column = 0; column < log->n_columns; column++)
-        if (log->paired[column]) digest = mm_simd->crc(digest, row->values[column], log->widths[column]);
-    for (size_t screen = 0; screen < log->n_screens; screen++)
-        digest = mm_simd->crc(digest, row->values[log->n_columns + screen], log->screen_sizes[screen]);
+    for (size_t column = 0; column < log->n_fixed_columns; column++)
+        if (log->paired[column])
+            digest = mm_simd->crc(digest, row->values[column], log->widths[column]);
+    for (size_t frame_column = 0; frame_column < log->n_frame_columns; frame_column++)
+        digest = mm_simd->crc(digest, row->values[log->n_fixed_columns + frame_column],
+                              log->observation_sizes[frame_column]);
     return digest;
 }
 
@@ -84,14 +93,16 @@ bool mm_update_digests(mm_appender *appender) {
         mm_stream *stream = appender->streams + index;
         if (!stream->changed) continue;
         uint32_t digest = mm_simd->crc(0, stream->values, paired_size(log));
-        for (size_t screen = 0; screen < log->n_screens; screen++) {
-            const mm_layout *layout = newest(log)->layouts + screen;
+        for (size_t frame_column = 0; frame_column < log->n_frame_columns; frame_column++) {
+            const mm_layout *layout = newest(log)->layouts + frame_column;
             const uint8_t *frames[MM_MAX_DEPTH];
-            for (size_t k = 0; k < layout->depth; k++) frames[k] = mm_track_frame(stream->tracks + screen, layout, k);
+            for (size_t k = 0; k < layout->depth; k++)
+                frames[k] = mm_track_frame(stream->tracks + frame_column, layout, k);
             mm_simd->join(layout, frames, appender->scratch.bytes);
-            digest = mm_simd->crc(digest, appender->scratch.bytes, log->screen_sizes[screen]);
+            digest =
+                mm_simd->crc(digest, appender->scratch.bytes, log->observation_sizes[frame_column]);
         }
-        log->tails[index].digest = digest;
+        log->stream_states[index].digest = digest;
         stream->changed = false;
     }
     return true;
@@ -101,28 +112,30 @@ void mm_leave_segment(mm_appender *appender, bool layouts) {
     for (uint32_t index = 0; index < appender->log->n_streams; index++) {
         mm_stream *stream = appender->streams + index;
         if (layouts) free_stream(appender->log, stream);
-        for (size_t screen = 0; stream->tracks && screen < appender->log->n_screens; screen++)
-            stream->tracks[screen].segment = NULL;
+        for (size_t frame_column = 0;
+             stream->tracks && frame_column < appender->log->n_frame_columns; frame_column++)
+            stream->tracks[frame_column].segment = NULL;
     }
     appender->segment_size = 0;
     appender->full = false;
 }
 
-static bool reserve_row(const mm_log *log, mm_segment *segment, bool lone) {
+static bool reserve_row(const mm_log *log, mm_segment *segment, bool implicit) {
     mm_file *links = segment->files + MM_LINK_FILE;
-    const size_t n_links = mm_file_size(links) ? 1 : lone ? 0 : (size_t)segment->rows + 1;
-    bool sound = mm_reserve(&segment->files[MM_FLAGS_FILE].pending, 1) &&
-                 mm_reserve(&segment->files[MM_STEP_FILE].pending, sizeof(uint32_t)) &&
-                 mm_reserve(&links->pending, n_links * sizeof(mm_link));
-    for (size_t column = 0; sound && column < log->n_columns; column++)
-        sound = mm_reserve(&segment->files[MM_FIXED_FILES + column].pending, 2 * log->widths[column]);
-    for (size_t screen = 0; sound && screen < log->n_screens; screen++) {
-        mm_file *files = mm_screen_files(log, segment, screen);
-        size_t frames = 2 * segment->layouts[screen].depth;
-        sound = mm_reserve(&files[MM_WINDOW_FILE].pending, sizeof(uint32_t)) &&
-                mm_reserve(&files[MM_TABLE_FILE].pending, frames * MM_ENTRY_BYTES) &&
-                mm_reserve(&files[MM_HEAP_FILE].pending, 2 * log->screen_sizes[screen] + 4 * MM_LANE) &&
-                mm_reserve(segment->owners + screen, frames * sizeof(uint16_t));
+    const size_t n_links = mm_file_size(links) ? 1 : implicit ? 0 : (size_t)segment->rows + 1;
+    bool sound = mm_file_reserve(segment->files + MM_FLAGS_FILE, 1) &&
+                 mm_file_reserve(segment->files + MM_STEP_FILE, sizeof(uint32_t)) &&
+                 mm_file_reserve(links, n_links * sizeof(mm_link));
+    for (size_t column = 0; sound && column < log->n_fixed_columns; column++)
+        sound = mm_file_reserve(segment->files + MM_FIXED_FILES + column, 2 * log->widths[column]);
+    for (size_t frame_column = 0; sound && frame_column < log->n_frame_columns; frame_column++) {
+        mm_file *files = mm_frame_files(log, segment, frame_column);
+        size_t frames = 2 * segment->layouts[frame_column].depth;
+        sound = mm_file_reserve(files + MM_REFERENCE_FILE, sizeof(uint32_t)) &&
+                mm_file_reserve(files + MM_TABLE_FILE, frames * MM_ENTRY_BYTES) &&
+                mm_file_reserve(files + MM_HEAP_FILE,
+                                2 * log->observation_sizes[frame_column] + 4 * MM_BLOCK16) &&
+                mm_reserve(segment->owners + frame_column, frames * sizeof(uint16_t));
     }
     return sound;
 }
@@ -131,7 +144,7 @@ static bool reserve_row(const mm_log *log, mm_segment *segment, bool lone) {
 static bool append_columns(mm_log *log, mm_stream *stream, const mm_row *row) {
     bool same = true;
     uint8_t *held = stream->values;
-    for (size_t column = 0; column < log->n_columns; column++) {
+    for (size_t column = 0; column < log->n_fixed_columns; column++) {
         mm_buffer *pending = &newest(log)->files[MM_FIXED_FILES + column].pending;
         const size_t width = log->widths[column];
         mm_put(pending, row->values[column], width);
@@ -144,44 +157,53 @@ static bool append_columns(mm_log *log, mm_stream *stream, const mm_row *row) {
     return same;
 }
 
-static bool append_screen(mm_appender *appender, size_t screen, const mm_row *row, size_t part) {
+static bool append_frames(mm_appender *appender, size_t frame_column, const mm_row *row,
+                          size_t part) {
     mm_log *log = appender->log;
     mm_segment *segment = newest(log);
-    const mm_layout *layout = segment->layouts + screen;
-    mm_file *files = mm_screen_files(log, segment, screen);
-    mm_track *track = appender->streams[row->stream].tracks + screen;
+    const mm_layout *layout = segment->layouts + frame_column;
+    mm_file *files = mm_frame_files(log, segment, frame_column);
+    mm_track *track = appender->streams[row->stream].tracks + frame_column;
 
     uint8_t *const scratch = appender->scratch.bytes, *const spare = scratch + 2 * part;
-    const uint8_t *obs = row->values[log->n_columns + screen];
-    const uint8_t *next = row->flags & MM_HAS_NEXT ? row->nexts[log->n_columns + screen] : NULL;
-    const uint8_t *frames = as_frames(layout, obs, scratch), *nexts = as_frames(layout, next, scratch + part);
+    const uint8_t *obs = row->values[log->n_fixed_columns + frame_column];
+    const uint8_t *next =
+        row->flags & MM_HAS_NEXT ? row->nexts[log->n_fixed_columns + frame_column] : NULL;
+    const uint8_t *frames = as_frames(layout, obs, scratch),
+                  *nexts = as_frames(layout, next, scratch + part);
 
     /* Rows that are windows over one array of frames need no comparing. */
     bool slides = layout->depth > 1 && layout->outer == 1 && next == obs + mm_frame_size(layout);
-    const bool same = (row->lasts && row->lasts[screen] == obs) || mm_track_compare(track, layout, frames, nexts, &slides);
-    if (!same || track->segment != segment) mm_track_push(track, segment, files, screen, row->stream, frames, false, spare);
-    const uint32_t shift = next ? mm_track_push(track, segment, files, screen, row->stream, nexts, slides, spare) : MM_UNKNOWN_SHIFT;
-    mm_put(&files[MM_WINDOW_FILE].pending, &(uint32_t){track->newest << 8 | shift}, sizeof(uint32_t));
+    const bool same = (row->lasts && row->lasts[frame_column] == obs) ||
+                      mm_track_compare(track, layout, frames, nexts, &slides);
+    if (!same || track->segment != segment)
+        mm_track_push(log, track, segment, files, frame_column, row->stream, frames, false, spare);
+    const uint32_t shift = next ? mm_track_push(log, track, segment, files, frame_column,
+                                                row->stream, nexts, slides, spare)
+                                : MM_UNKNOWN_SHIFT;
+    mm_put(&files[MM_REFERENCE_FILE].pending, &(uint32_t){track->newest << 8 | shift},
+           sizeof(uint32_t));
     return same;
 }
 
-/* The first row that is not lone brings the links of those before it. */
-static void append_link(mm_segment *segment, mm_link link, bool lone) {
+/* The first row that is not implicit brings the links of those before it. */
+static void append_link(mm_segment *segment, mm_link link, bool implicit) {
     mm_file *file = segment->files + MM_LINK_FILE;
-    if (lone && !mm_file_size(file)) return;
+    if (implicit && !mm_file_size(file)) return;
     for (int64_t row = mm_file_size(file) ? segment->rows : 0; row < segment->rows; row++) {
-        const mm_link earlier = mm_lone_link(segment->first + row);
+        const mm_link earlier = mm_implicit_link(segment->first + row);
         mm_put(&file->pending, &earlier, sizeof earlier);
     }
     mm_put(&file->pending, &link, sizeof link);
 }
 
 bool mm_has_room(const mm_log *log, size_t rows) {
-    for (size_t screen = 0; screen < log->n_screens; screen++) {
-        const mm_file *files = mm_screen_files(log, newest(log), screen);
+    for (size_t frame_column = 0; frame_column < log->n_frame_columns; frame_column++) {
+        const mm_file *files = mm_frame_files(log, newest(log), frame_column);
         const uint64_t frames = mm_file_size(files + MM_TABLE_FILE) / MM_ENTRY_BYTES;
-        if (mm_file_size(files + MM_HEAP_FILE) + 2 * rows * log->screen_sizes[screen] > UINT32_MAX ||
-            frames + 2 * rows * newest(log)->layouts[screen].depth > MM_MAX_FRAMES)
+        if (mm_file_size(files + MM_HEAP_FILE) + 2 * rows * log->observation_sizes[frame_column] >
+                UINT32_MAX ||
+            frames + 2 * rows * newest(log)->layouts[frame_column].depth > MM_MAX_FRAMES)
             return false;
     }
     return true;
@@ -191,36 +213,40 @@ bool mm_append(mm_appender *appender, const mm_row *row) {
     mm_log *log = appender->log;
     mm_segment *segment = newest(log);
     mm_stream *stream = appender->streams + row->stream;
-    mm_tail *tail = log->tails + row->stream;
-    const int64_t back = tail->last < 0 ? 0 : log->stop - tail->last;
+    mm_stream_state *state = log->stream_states + row->stream;
+    const int64_t back = state->last < 0 ? 0 : log->stop - state->last;
     const mm_link link = {back > UINT32_MAX ? 0 : (uint32_t)back, row->stream};
-    const bool lone = !link.stream && link.back == mm_lone_link(log->stop).back;
+    const bool implicit = !link.stream && link.back == mm_implicit_link(log->stop).back;
     size_t part;
-    if (!reserve_scratch(appender, &part) || !reserve_row(log, segment, lone)) return false;
+    if (!reserve_scratch(appender, &part) || !reserve_row(log, segment, implicit)) return false;
     if (!stream->tracks && !wake_stream(appender, row->stream, part)) return false;
     if (row->stream >= appender->log->n_streams) appender->log->n_streams = row->stream + 1u;
 
     bool same = append_columns(log, stream, row);
-    for (size_t screen = 0; screen < log->n_screens; screen++)
-        same &= append_screen(appender, screen, row, part);
+    for (size_t frame_column = 0; frame_column < log->n_frame_columns; frame_column++)
+        same &= append_frames(appender, frame_column, row, part);
     appender->full = !mm_has_room(log, 1);
-    if (tail->step && !stream->known) same = digest_of_row(log, row) == tail->digest;
+    if (state->step && !stream->known) same = digest_of_row(log, row) == state->digest;
 
-    const bool continues = tail->step && same && row->first < 1;
-    const uint8_t begins = continues ? MM_CONTINUES : row->first && row->first != MM_CUT ? MM_FIRST : 0;
-    appender->breaks += tail->step && !same && row->first < 0;
-    const uint32_t step = continues ? tail->step : 0;
-    mm_put(&segment->files[MM_FLAGS_FILE].pending, &(uint8_t){row->flags | begins | (lone ? MM_LONE : 0)}, 1);
+    const bool continues = state->step && same && row->first < 1;
+    const uint8_t begins = continues                                          ? MM_CONTINUES
+                           : row->first && row->first != MM_MID_EPISODE_START ? MM_FIRST
+                                                                              : 0;
+    appender->breaks += state->step && !same && row->first < 0;
+    const uint32_t step = continues ? state->step : 0;
+    mm_put(&segment->files[MM_FLAGS_FILE].pending,
+           &(uint8_t){row->flags | begins | (implicit ? MM_IMPLICIT_LINK : 0)}, 1);
     mm_put(&segment->files[MM_STEP_FILE].pending, &step, sizeof step);
-    append_link(segment, link, lone);
+    append_link(segment, link, implicit);
 
     const bool open = row->flags == MM_HAS_NEXT;
-    *tail = (mm_tail){log->stop++, !open ? 0 : step < UINT32_MAX ? step + 1 : step, 0};
+    *state = (mm_stream_state){log->stop++, !open ? 0 : step < UINT32_MAX ? step + 1 : step, 0};
     stream->known = stream->changed = open;
     segment->rows++;
 
     uint64_t size = 0;
-    for (size_t index = 0; index < mm_file_count(log); index++) size += mm_file_size(segment->files + index);
+    for (size_t index = 0; index < mm_file_count(log); index++)
+        size += mm_file_size(segment->files + index);
     appender->pending_size += size - appender->segment_size;
     appender->segment_size = size;
     return true;

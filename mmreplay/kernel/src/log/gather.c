@@ -4,8 +4,8 @@
 #include "os/pool.h"
 #include "records.h"
 
-#define CLAIM_ROWS 8            /* the most observations that a thread takes at a time */
-#define COLD_ROWS 256           /* observations asked of the disk at once */
+#define CLAIM_ROWS 8  /* the most observations that a thread takes at a time */
+#define COLD_ROWS 256 /* observations asked of the disk at once */
 #define MAX_SLOTS (MM_MAX_DEPTH + 1)
 #define MAX_COPIES (4 * MM_MAX_DEPTH)
 #define THREAD_BYTES (256 << 10) /* output that is worth waking one more thread for */
@@ -21,15 +21,15 @@ typedef struct {
  * needed together, and get a ring of slots. */
 typedef struct {
     mm_log *log;
-    size_t screen;
+    size_t frame_column;
     mm_segment *segment;
     const mm_layout *layout;
     mm_file *files;
     size_t size, n_slots, next_slot;
     uint32_t numbers[MAX_SLOTS];
-    uint32_t key;    /* the number of the key frame in hand */
+    uint32_t key;             /* the number of the key frame in hand */
     uint32_t keys[MAX_SLOTS]; /* that of each slot's frame */
-    mm_buffer space; /* the key frame, then the slots, then room for one record */
+    mm_buffer space;          /* the key frame, then the slots, then room for one record */
     uint8_t *key_frame;
     uintptr_t coming[2]; /* outputs about to be written, for key frames and for patches to fetch */
     copy copies[MAX_COPIES];
@@ -37,19 +37,21 @@ typedef struct {
     bool large;
 } decoder;
 
-bool mm_slides(mm_log *log, size_t screen, int64_t id) {
+bool mm_slides(mm_log *log, size_t frame_column, int64_t id) {
     const mm_segment *segment = mm_locate(log, id);
-    const mm_layout *own = segment->layouts + screen, *newest = log->segments[log->n_segments - 1]->layouts + screen;
-    uint32_t window;
-    const uint64_t at = (uint64_t)(id - segment->first) * sizeof window;
-    mm_copy(log, mm_screen_files(log, segment, screen) + MM_WINDOW_FILE, at, &window, sizeof window);
-    return (window & 255) == 1 && own->depth == newest->depth && own->outer == newest->outer;
+    const mm_layout *own = segment->layouts + frame_column,
+                    *newest = log->segments[log->n_segments - 1]->layouts + frame_column;
+    uint32_t reference;
+    const uint64_t at = (uint64_t)(id - segment->first) * sizeof reference;
+    mm_copy(log, mm_frame_files(log, segment, frame_column) + MM_REFERENCE_FILE, at, &reference,
+            sizeof reference);
+    return (reference & 255) == 1 && own->depth == newest->depth && own->outer == newest->outer;
 }
 
 static bool enter_segment(decoder *d, mm_segment *segment) {
     d->segment = segment;
-    d->layout = segment->layouts + d->screen;
-    d->files = mm_screen_files(d->log, segment, d->screen);
+    d->layout = segment->layouts + d->frame_column;
+    d->files = mm_frame_files(d->log, segment, d->frame_column);
     d->size = mm_frame_size(d->layout);
     d->n_slots = d->layout->outer == 1 ? 1 : d->layout->depth + 1;
     d->next_slot = 0;
@@ -63,12 +65,15 @@ static bool enter_segment(decoder *d, mm_segment *segment) {
     return true;
 }
 
-static uint8_t *slot_at(const decoder *d, size_t slot) { return d->key_frame + (1 + slot) * mm_padded(d->size); }
+static uint8_t *slot_at(const decoder *d, size_t slot) {
+    return d->key_frame + (1 + slot) * mm_padded(d->size);
+}
 
 /* A frame can be patched further only while its key frame is in hand. */
 static const uint8_t *cached(const decoder *d, uint32_t number, bool as_base) {
     for (size_t slot = 0; slot < d->n_slots; slot++)
-        if (d->numbers[slot] == number && (!as_base || d->keys[slot] == d->key)) return slot_at(d, slot);
+        if (d->numbers[slot] == number && (!as_base || d->keys[slot] == d->key))
+            return slot_at(d, slot);
     return number == d->key && as_base ? d->key_frame : NULL;
 }
 
@@ -77,13 +82,19 @@ static bool apply(decoder *d, const mm_record *r, uint8_t *frame) {
     uint8_t *spare = slot_at(d, d->n_slots);
     const uint8_t *bytes = r->size <= d->size ? mm_file_read(heap, r->start, r->size) : NULL;
     if (!bytes) return mm_fail(d->log, heap, r->start);
-    if (r->base == MM_ZSTD_FRAME)
-        return (d->layout->codec == MM_ZSTD && mm_zstd.unpack(bytes, r->size, frame, d->size)) || mm_fail(d->log, heap, r->start);
+    if (r->base == MM_PACKED_FRAME)
+        return (d->layout->packer &&
+                mm_packers.unpack(d->log, d->layout->packer, bytes, r->size, frame, d->size)) ||
+               mm_fail(d->log, heap, r->start);
     const bool stored = r->start < heap->stored;
-    const uint64_t low = stored ? 0 : heap->stored, high = stored ? heap->stored : mm_file_size(heap);
-    if (r->start < low + MM_LANE || (uint64_t)r->start + r->size + MM_LANE > high) bytes = memcpy(spare, bytes, r->size);
-    bool sound = r->base == MM_KEY_FRAME ? mm_simd->unfold(d->layout, frame, bytes, r->size, d->coming)
-                                         : mm_simd->patch(d->layout, frame, d->key_frame, bytes, r->size, d->coming + 1);
+    const uint64_t low = stored ? 0 : heap->stored,
+                   high = stored ? heap->stored : mm_file_size(heap);
+    if (r->start < low + MM_BLOCK16 || (uint64_t)r->start + r->size + MM_BLOCK16 > high)
+        bytes = memcpy(spare, bytes, r->size);
+    bool sound =
+        r->base == MM_KEY_FRAME
+            ? mm_simd->decode_key(d->layout, frame, bytes, r->size, d->coming)
+            : mm_simd->decode_patch(d->layout, frame, d->key_frame, bytes, r->size, d->coming + 1);
     return sound || mm_fail(d->log, heap, r->start);
 }
 
@@ -93,16 +104,18 @@ static const uint8_t *decode(decoder *d, uint32_t wanted, const uint32_t *busy, 
     size_t length = 0;
     const uint8_t *origin = cached(d, wanted, false);
     if (origin) return origin;
-    for (uint32_t number = wanted; !(origin = cached(d, number, true)); number = chain[length++].base) {
+    for (uint32_t number = wanted; !(origin = cached(d, number, true));
+         number = chain[length++].base) {
         mm_record *r = chain + length;
         if (length == MM_MAX_CHAIN) return mm_fail(d->log, d->files + MM_TABLE_FILE, 0), NULL;
         if (!mm_find_record(d->log, d->files + MM_TABLE_FILE, number, r)) return NULL;
-        if (r->base < MM_ZSTD_FRAME) continue;
+        if (r->base < MM_PACKED_FRAME) continue;
         uint8_t *key = d->key_frame;
         if (r->base == MM_RAW_FRAME) {
-            origin = r->size == d->size ? mm_file_read(d->files + MM_HEAP_FILE, r->start, r->size) : NULL;
+            origin = r->size == d->size ? mm_file_read(d->files + MM_HEAP_FILE, r->start, r->size)
+                                        : NULL;
             if (!origin) return mm_fail(d->log, d->files + MM_HEAP_FILE, r->start), NULL;
-            if (!length) return origin;
+            if (!length && !mm_file_is_unmapped(d->files + MM_HEAP_FILE)) return origin;
             memcpy(key, origin, d->size);
         } else if (!apply(d, r, key)) {
             return NULL;
@@ -133,7 +146,8 @@ static bool make_copies(decoder *d) {
     const uint8_t *frame = NULL;
     d->n_copies = 0;
     for (size_t i = 0; i < count; i++) {
-        if (!i || d->copies[i].number != d->copies[i - 1].number) frame = decode(d, d->copies[i].number, NULL, 0);
+        if (!i || d->copies[i].number != d->copies[i - 1].number)
+            frame = decode(d, d->copies[i].number, NULL, 0);
         if (!frame) return false;
         mm_simd->copy(d->copies[i].out, frame, d->size, d->large);
     }
@@ -143,17 +157,19 @@ static bool make_copies(decoder *d) {
 static bool read_observation(decoder *d, int64_t ref, uint8_t *out) {
     uint32_t numbers[MM_MAX_DEPTH];
     mm_segment *segment = ref < 0 ? NULL : mm_locate(d->log, ref / 2);
-    if (!segment || !mm_find_frames(d->log, segment, d->screen, ref, numbers)) {
-        memset(out, 0, d->log->screen_sizes[d->screen]);
+    if (!segment || !mm_find_frames(d->log, segment, d->frame_column, ref, numbers)) {
+        memset(out, 0, d->log->observation_sizes[d->frame_column]);
         return !__atomic_load_n(&d->log->fault, __ATOMIC_RELAXED);
     }
-    if ((segment != d->segment || d->n_copies + MM_MAX_DEPTH > MAX_COPIES) && !make_copies(d)) return false;
+    if ((segment != d->segment || d->n_copies + MM_MAX_DEPTH > MAX_COPIES) && !make_copies(d))
+        return false;
     if (segment != d->segment && !enter_segment(d, segment)) return false;
 
     if (d->layout->outer == 1) {
         for (size_t k = 0; k < d->layout->depth; k++) {
             size_t at = d->n_copies++;
-            for (; at && d->copies[at - 1].number > numbers[k]; at--) d->copies[at] = d->copies[at - 1];
+            for (; at && d->copies[at - 1].number > numbers[k]; at--)
+                d->copies[at] = d->copies[at - 1];
             d->copies[at] = (copy){numbers[k], out + k * d->size};
         }
         return true;
@@ -167,7 +183,7 @@ static bool read_observation(decoder *d, int64_t ref, uint8_t *out) {
 
 typedef struct {
     mm_log *log;
-    size_t screen, width;
+    size_t frame_column, width;
     const int64_t *const *refs;
     uint8_t *const *outs;
     atomic_size_t next_row;
@@ -176,19 +192,22 @@ typedef struct {
 } job;
 
 static bool read_row(decoder *d, const job *j, size_t row) {
-    const size_t end = (row + 1) * j->width, size = j->log->screen_sizes[j->screen];
+    const size_t end = (row + 1) * j->width, size = j->log->observation_sizes[j->frame_column];
     size_t at[2] = {j->refs[0] ? row * j->width : end, j->refs[1] ? row * j->width : end};
     d->coming[0] = (uintptr_t)j->outs[!j->refs[0]] + row * j->width * size;
-    d->coming[1] = j->refs[0] && j->refs[1] ? (uintptr_t)j->outs[1] + row * j->width * size : d->coming[0] + j->width * size;
+    d->coming[1] = j->refs[0] && j->refs[1] ? (uintptr_t)j->outs[1] + row * j->width * size
+                                            : d->coming[0] + j->width * size;
     while (at[0] < end || at[1] < end) {
         int side = at[0] == end || (at[1] < end && j->refs[1][at[1]] < j->refs[0][at[0]]);
-        if (!read_observation(d, j->refs[side][at[side]], j->outs[side] + at[side] * size)) return false;
+        if (!read_observation(d, j->refs[side][at[side]], j->outs[side] + at[side] * size))
+            return false;
         at[side]++;
     }
     return make_copies(d);
 }
 
-/* The cache misses of one claim overlap, and the last claims are small so that the threads end together. */
+/* The cache misses of one claim overlap, and the last claims are small so that the threads end
+ * together. */
 static bool claim(job *j, size_t *from, size_t *to) {
     const size_t most = (CLAIM_ROWS + j->width - 1) / j->width;
     *from = j->next_row;
@@ -202,27 +221,34 @@ static bool claim(job *j, size_t *from, size_t *to) {
 static void work(void *argument) {
     job *j = argument;
     const bool warm = !j->log->cold;
-    decoder d = {.log = j->log, .screen = j->screen, .large = j->large};
+    decoder d = {.log = j->log, .frame_column = j->frame_column, .large = j->large};
     bool sound = true;
     for (size_t from, to; sound && claim(j, &from, &to);) {
-        if (warm) mm_want_frames(j->log, j->screen, j->refs, from * j->width, to * j->width);
+        if (warm) mm_want_frames(j->log, j->frame_column, j->refs, from * j->width, to * j->width);
         for (size_t row = from; sound && row < to; row++) sound = read_row(&d, j, row);
     }
     if (j->large) mm_fence();
     mm_buffer_free(&d.space);
 }
 
-void mm_gather(mm_log *log, size_t screen, const int64_t *const refs[2], uint8_t *const outs[2], size_t n,
-               size_t width) {
-    const size_t size = n * width * log->screen_sizes[screen] * (!!refs[0] + !!refs[1]);
+void mm_gather(mm_log *log, size_t frame_column, const int64_t *const refs[2],
+               uint8_t *const outs[2], size_t n, size_t width) {
+    const size_t size = n * width * log->observation_sizes[frame_column] * (!!refs[0] + !!refs[1]);
     const size_t rows = !log->cold ? n : width < COLD_ROWS ? COLD_ROWS / width : 1;
-    size_t threads = size / THREAD_BYTES < (size_t)log->threads ? size / THREAD_BYTES : (size_t)log->threads;
+    size_t threads =
+        size / THREAD_BYTES < (size_t)log->threads ? size / THREAD_BYTES : (size_t)log->threads;
     if (threads > n) threads = n;
-    job j = {log, screen, width, refs, outs, .threads = threads ? threads : 1, .large = size > LARGE_BYTES};
+    job j = {log,
+             frame_column,
+             width,
+             refs,
+             outs,
+             .threads = threads ? threads : 1,
+             .large = size > LARGE_BYTES};
     for (size_t from = 0; from < n && !log->fault && !log->out_of_memory; from += rows) {
         j.next_row = from;
         j.stop_row = from + rows < n ? from + rows : n;
-        if (log->cold) mm_want_frames(log, screen, refs, from * width, j.stop_row * width);
+        if (log->cold) mm_want_frames(log, frame_column, refs, from * width, j.stop_row * width);
         mm_share(work, &j, (int)threads);
     }
 }

@@ -13,13 +13,15 @@ uint8_t mm_flags(mm_log *log, int64_t id) {
 static uint32_t step_of(mm_log *log, int64_t id) {
     mm_segment *segment = mm_locate(log, id);
     uint32_t step;
-    mm_copy(log, segment->files + MM_STEP_FILE, (uint64_t)(id - segment->first) * sizeof step, &step, sizeof step);
+    mm_copy(log, segment->files + MM_STEP_FILE, (uint64_t)(id - segment->first) * sizeof step,
+            &step, sizeof step);
     return step;
 }
 
 mm_link mm_link_of(mm_log *log, int64_t id) {
     mm_segment *segment = mm_locate(log, id);
-    if (!mm_file_size(segment->files + MM_LINK_FILE) && mm_flags(log, id) & MM_LONE) return mm_lone_link(id);
+    if (!mm_file_size(segment->files + MM_LINK_FILE) && mm_flags(log, id) & MM_IMPLICIT_LINK)
+        return mm_implicit_link(id);
     mm_link link;
     uint64_t at = (uint64_t)(id - segment->first) * sizeof link;
     mm_copy(log, segment->files + MM_LINK_FILE, at, &link, sizeof link);
@@ -34,7 +36,8 @@ void mm_want_rows(mm_log *log, const int64_t *ids, size_t n) {
         mm_segment *segment = mm_locate(log, ids[i]);
         uint64_t row = (uint64_t)(ids[i] - segment->first);
         mm_want(log, segment->files + MM_FLAGS_FILE, row, 1);
-        if (log->n_streams > 1) mm_want(log, segment->files + MM_LINK_FILE, row * sizeof(mm_link), sizeof(mm_link));
+        if (log->n_streams > 1)
+            mm_want(log, segment->files + MM_LINK_FILE, row * sizeof(mm_link), sizeof(mm_link));
     }
 }
 
@@ -52,7 +55,8 @@ int64_t mm_before(mm_log *log, int64_t id) {
     return back && id - back >= log->start ? id - back : -1;
 }
 
-/* The first row of `stream` from `id` on. Over random rows, it reads one row per stream on average. */
+/* The first row of `stream` from `id` on. Over random rows, it reads one row per stream on average.
+ */
 static int64_t search(mm_log *log, int64_t id, uint16_t stream) {
     while (id < log->stop && !log->fault) {
         mm_segment *segment = mm_locate(log, id);
@@ -63,7 +67,8 @@ static int64_t search(mm_log *log, int64_t id, uint16_t stream) {
             continue;
         }
         uint64_t at = (uint64_t)(id - segment->first) * sizeof(mm_link);
-        uint64_t rows = ((at < file->stored ? file->stored : mm_file_size(file)) - at) / sizeof(mm_link);
+        uint64_t rows =
+            ((at < file->stored ? file->stored : mm_file_size(file)) - at) / sizeof(mm_link);
         if (rows > SCAN_ROWS) rows = SCAN_ROWS;
         const mm_link *links = (const mm_link *)mm_file_read(file, at, rows * sizeof(mm_link));
         if (!links || !rows) {
@@ -80,7 +85,7 @@ static int64_t search(mm_log *log, int64_t id, uint16_t stream) {
 static int64_t next_of_stream(mm_log *log, int64_t id) {
     if (log->n_streams == 1) return id + 1 < log->stop ? id + 1 : -1;
     mm_link link = mm_link_of(log, id);
-    if (log->tails[link.stream].last == id) return -1;
+    if (link.stream < log->n_streams && log->stream_states[link.stream].last == id) return -1;
     /* Environments that step together come round at a fixed distance. */
     int64_t next = id + link.back;
     bool found = link.back && next < log->stop && mm_link_of(log, next).back == link.back;
@@ -88,7 +93,8 @@ static int64_t next_of_stream(mm_log *log, int64_t id) {
 }
 
 int64_t mm_after(mm_log *log, int64_t id, bool cross_runs) {
-    if (!cross_runs && (mm_flags(log, id) & (MM_TERMINATED | MM_TRUNCATED | MM_HAS_NEXT)) != MM_HAS_NEXT)
+    if (!cross_runs &&
+        (mm_flags(log, id) & (MM_TERMINATED | MM_TRUNCATED | MM_HAS_NEXT)) != MM_HAS_NEXT)
         return -1;
     int64_t next = next_of_stream(log, id);
     return next >= 0 && (cross_runs || mm_flags(log, next) & MM_CONTINUES) ? next : -1;
@@ -96,8 +102,8 @@ int64_t mm_after(mm_log *log, int64_t id, bool cross_runs) {
 
 static bool has_target(uint8_t flags) { return flags & (MM_HAS_NEXT | MM_TERMINATED); }
 
-int64_t mm_walk(mm_log *log, int64_t id, int64_t length, bool sequence, bool cross_runs, int64_t *ids,
-                int64_t *last) {
+int64_t mm_walk(mm_log *log, int64_t id, int64_t length, bool sequence, bool cross_runs,
+                int64_t *ids, int64_t *last) {
     int64_t count = 0;
     *last = -1;
     if (id < 0) return 0;
@@ -126,24 +132,27 @@ int64_t mm_history(mm_log *log, int64_t ref, int64_t length, int64_t *refs) {
     return real;
 }
 
-/* The rows of `ids` in one file, if they lie side by side there. */
-static const void *stretch(mm_log *log, const int64_t *ids, size_t n, size_t file, size_t width) {
+const void *mm_stretch(mm_log *log, const int64_t *ids, size_t n, size_t file, size_t width) {
     if (!n || (uint64_t)(ids[n - 1] - ids[0]) != n - 1) return NULL;
     mm_segment *segment = mm_locate(log, ids[0]);
     const uint64_t at = (uint64_t)(ids[0] - segment->first) * width;
+    if (mm_file_is_unmapped(segment->files + file)) return NULL;
     if (log->cold) mm_file_advise(segment->files + file, at, n * width);
     return mm_file_read(segment->files + file, at, n * width);
 }
 
-size_t mm_pieces(mm_log *log, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts, int64_t *lasts) {
-    const uint8_t *flags = stretch(log, ids, n, MM_FLAGS_FILE, 1);
-    const mm_link *links = stretch(log, ids, n, MM_LINK_FILE, sizeof *links);
+size_t mm_pieces(mm_log *log, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts,
+                 int64_t *lasts) {
+    const uint8_t *flags = mm_stretch(log, ids, n, MM_FLAGS_FILE, 1);
+    const mm_link *links = mm_stretch(log, ids, n, MM_LINK_FILE, sizeof *links);
     size_t newest[MM_STREAMS] = {0}, count = 0; /* by stream: its piece, plus one */
     if (log->cold && !flags) mm_want_rows(log, ids, n);
     for (size_t i = 0; i < n; i++) {
         const uint8_t own = flags ? flags[i] : mm_flags(log, ids[i]);
         const bool at_hand = links && links[i].stream < MM_STREAMS;
-        const uint16_t stream = own & MM_LONE ? 0 : at_hand ? links[i].stream : mm_link_of(log, ids[i]).stream;
+        const uint16_t stream = own & MM_IMPLICIT_LINK ? 0
+                                : at_hand              ? links[i].stream
+                                                       : mm_link_of(log, ids[i]).stream;
         if (!(own & MM_CONTINUES) || !newest[stream]) {
             firsts[count] = ids[i];
             newest[stream] = ++count;
@@ -158,17 +167,35 @@ static bool is_long_enough(mm_log *log, int64_t id, const mm_rule *rule, mm_shor
     if (memo) memo += mm_link_of(log, id).stream;
     if (memo && memo->from <= id && id < memo->to) return false;
     int64_t last;
-    if (mm_walk(log, id, rule->ahead, rule->sequence, rule->cross_runs, NULL, &last) == rule->ahead) return true;
+    if (mm_walk(log, id, rule->ahead, rule->sequence, rule->cross_runs, NULL, &last) == rule->ahead)
+        return true;
     if (!rule->sequence && mm_flags(log, last) & MM_TERMINATED) return true;
     if (memo) *memo = (mm_short){id, last + 1};
     return false;
 }
 
 /* Whether a window enters a run that began mid-episode, and so has no history. */
-static bool meets_a_cut(mm_log *log, int64_t id, int64_t span) {
+static bool meets_a_mid_episode_start(mm_log *log, int64_t id, int64_t span) {
     while (--span && (id = mm_after(log, id, true)) >= 0)
         if (!(mm_flags(log, id) & (MM_FIRST | MM_CONTINUES))) return true;
     return false;
+}
+
+static bool has_full_horizon(mm_log *log, int64_t id, int64_t horizon) {
+    return has_target(mm_flags(log, id)) &&
+           is_long_enough(log, id, &(mm_rule){.ahead = horizon}, NULL);
+}
+
+/* Within one run, a step has its full horizon if a later step has. So only the last of each is
+ * asked. */
+static bool has_full_horizons(mm_log *log, int64_t id, const mm_rule *rule) {
+    for (int64_t left = rule->span; id >= 0;) {
+        const int64_t next = --left ? mm_after(log, id, rule->cross_runs) : -1;
+        const bool is_last = next < 0 || !(mm_flags(log, next) & MM_CONTINUES);
+        if (is_last && !has_full_horizon(log, id, rule->horizon)) return false;
+        id = next;
+    }
+    return true;
 }
 
 bool mm_drawable(mm_log *log, int64_t id, const mm_rule *rule, mm_short *memo) {
@@ -178,5 +205,7 @@ bool mm_drawable(mm_log *log, int64_t id, const mm_rule *rule, mm_short *memo) {
     if (rule->stride > 1 && step_of(log, id) % rule->stride) return false;
     if (rule->history > 1 && mm_history(log, 2 * id, rule->history, NULL) < 0) return false;
     if (rule->ahead > 1 && !is_long_enough(log, id, rule, memo)) return false;
-    return rule->history <= 1 || !rule->cross_runs || !meets_a_cut(log, id, rule->span);
+    if (rule->horizon && !has_full_horizons(log, id, rule)) return false;
+    return rule->history <= 1 || !rule->cross_runs ||
+           !meets_a_mid_episode_start(log, id, rule->span);
 }

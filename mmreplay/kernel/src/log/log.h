@@ -1,6 +1,6 @@
 /* The log of segments, as the kernel sees it. docs/format.md describes the bytes.
  *
- * The caller holds one lock per log; only mm_gather uses more threads. A read that fails sets
+ * One thread at a time uses an mm_log, and only mm_gather uses more. A read that fails sets
  * log->fault and yields zeros or stops early, so results count only while the fault is clear.
  */
 #ifndef MM_LOG_H
@@ -14,26 +14,40 @@
 #define MM_MAX_DEPTH 64
 #define MM_SLICES 1024
 
-enum { MM_TERMINATED = 1, MM_TRUNCATED = 2, MM_HAS_NEXT = 4, MM_FIRST = 8, MM_CONTINUES = 16, MM_LONE = 32 };
-enum { MM_FLAGS_FILE, MM_STEP_FILE, MM_LINK_FILE, MM_FIXED_FILES }; /* then the columns, then three per screen */
-enum { MM_WINDOW_FILE, MM_TABLE_FILE, MM_HEAP_FILE, MM_SCREEN_FILES };
+enum {
+    MM_TERMINATED = 1,
+    MM_TRUNCATED = 2,
+    MM_HAS_NEXT = 4,
+    MM_FIRST = 8,
+    MM_CONTINUES = 16,
+    MM_IMPLICIT_LINK = 32
+};
+enum {
+    MM_FLAGS_FILE,
+    MM_STEP_FILE,
+    MM_LINK_FILE,
+    MM_FIXED_FILES
+}; /* then the columns, then three per frame column */
+enum { MM_REFERENCE_FILE, MM_TABLE_FILE, MM_HEAP_FILE, MM_FRAME_FILES };
 
 typedef struct __attribute__((packed)) {
     uint32_t back; /* ids back to the stream's previous row; 0 if there is none */
     uint16_t stream;
 } mm_link;
 
-/* The link of a row that is MM_LONE. A segment of only such rows has an empty link file. */
-static inline mm_link mm_lone_link(int64_t id) { return (mm_link){id > 0, 0}; }
+/* The link of a row that is MM_IMPLICIT_LINK. A segment of only such rows has an empty link file.
+ */
+static inline mm_link mm_implicit_link(int64_t id) { return (mm_link){id > 0, 0}; }
 
-/* A window is (newest frame << 8 | shift): next_obs ends at that frame, and obs `shift` before. */
+/* A frame reference is (newest frame << 8 | shift): next_obs ends at that frame, and obs `shift`
+ * before. */
 #define MM_UNKNOWN_SHIFT 255
 #define MM_MAX_FRAMES 0xFFFF00u
 
 #define MM_NO_FRAME 0xFFFFFFu
 #define MM_RAW_FRAME 0xFFFFFFu
 #define MM_KEY_FRAME 0xFFFFFEu
-#define MM_ZSTD_FRAME 0xFFFFFDu
+#define MM_PACKED_FRAME 0xFFFFFDu
 #define MM_MAX_CHAIN 256 /* most records behind one frame */
 
 typedef struct {
@@ -58,63 +72,71 @@ static inline void mm_set_entry(uint8_t *bytes, mm_entry entry) {
     memcpy(bytes + 7, &entry.base, 3);
 }
 
-/* The binding sets these before it lets a layout have MM_ZSTD. `pack` may return MM_TOO_BIG. */
-typedef struct {
-    size_t (*pack)(const uint8_t *frame, size_t size, uint8_t *out, size_t limit);
-    int (*unpack)(const uint8_t *record, size_t record_size, uint8_t *frame, size_t size);
-} mm_library;
-extern mm_library mm_zstd;
-
 typedef struct {
     int64_t last;    /* the stream's newest id; -1 if it has none */
     uint32_t step;   /* the step that would continue its run; 0 if the run is over */
     uint32_t digest; /* CRC-32C of that row's next_obs, for when the row itself is gone */
-} mm_tail;
+} mm_stream_state;
 
 typedef struct {
     int64_t first, rows;
     mm_file *files;
-    mm_layout *layouts; /* per screen */
-    mm_buffer *owners;  /* per screen: the stream (uint16) of each pending frame */
+    mm_layout *layouts; /* per frame column */
+    mm_buffer *owners;  /* per frame column: the stream (uint16) of each pending frame */
 } mm_segment;
 
 typedef struct {
     int64_t start, stop; /* the ids held; the segments cover them without a gap */
-    size_t n_segments, n_columns, n_screens;
+    size_t n_segments, n_fixed_columns, n_frame_columns;
     mm_segment **segments;
-    int64_t *firsts;      /* per segment, and one more as a sentinel */
-    int slice_bits;       /* ids fall into equal slices, and each knows the segment of its first */
-    uint32_t slices[MM_SLICES];
-    size_t *widths;       /* per column: bytes of one value */
-    bool *paired;         /* per column: a row holds obs and then next_obs */
-    size_t *screen_sizes; /* per screen: bytes of one observation */
-    uint32_t n_streams;   /* one more than the highest stream ever used */
-    mm_tail tails[MM_STREAMS];
-    int threads;          /* the most that may decode one batch */
-    bool cold;            /* pages are likely on disk only */
+    int64_t *firsts;  /* per segment, and one more as a sentinel */
+    int slice_bits;   /* ids fall into equal slices, and each knows the segment of its first */
+    uint32_t *slices; /* MM_SLICES of them */
+    size_t *widths;   /* per column: bytes of one value */
+    bool *paired;     /* per column: a row holds obs and then next_obs */
+    size_t *observation_sizes;      /* per frame column: bytes of one observation */
+    uint32_t n_streams;             /* one more than the highest stream ever used */
+    mm_stream_state *stream_states; /* n_streams of them; MM_STREAMS if the log is appended to */
+    int threads;                    /* the most that may decode one batch */
+    bool cold;                      /* pages are likely on disk only */
     bool out_of_memory;
     const mm_file *fault;
     uint64_t fault_at;
+    int fault_errno; /* 0 if the file is damaged */
+    void *owner;     /* for the binding */
 } mm_log;
 
-/* A ref names an observation: 2 * id for obs, 2 * id + 1 for next_obs. Negative ones read as zeros. */
+/* The binding sets these. They call a layout's packer, and `pack` may return MM_TOO_BIG. */
+typedef struct {
+    size_t (*pack)(mm_log *, void *packer, const uint8_t *frame, size_t size, uint8_t *out,
+                   size_t limit);
+    int (*unpack)(mm_log *, void *packer, const uint8_t *record, size_t record_size, uint8_t *frame,
+                  size_t size);
+} mm_packer_calls;
+extern mm_packer_calls mm_packers;
+
+/* A ref names an observation: 2 * id for obs, 2 * id + 1 for next_obs. Negative ones read as zeros.
+ */
 
 static inline size_t mm_file_count(const mm_log *log) {
-    return MM_FIXED_FILES + log->n_columns + MM_SCREEN_FILES * log->n_screens;
+    return MM_FIXED_FILES + log->n_fixed_columns + MM_FRAME_FILES * log->n_frame_columns;
 }
 
-static inline mm_file *mm_screen_files(const mm_log *log, const mm_segment *segment, size_t screen) {
-    return segment->files + MM_FIXED_FILES + log->n_columns + MM_SCREEN_FILES * screen;
+static inline mm_file *mm_frame_files(const mm_log *log, const mm_segment *segment,
+                                      size_t frame_column) {
+    return segment->files + MM_FIXED_FILES + log->n_fixed_columns + MM_FRAME_FILES * frame_column;
 }
 
 /* Must follow every change to the list of segments. */
 static inline void mm_index_segments(mm_log *log) {
     const size_t n = log->n_segments;
     log->firsts[n] = INT64_MAX;
-    for (log->slice_bits = 0; n && (log->firsts[n - 1] - log->firsts[0]) >> log->slice_bits >= MM_SLICES - 1;)
+    for (log->slice_bits = 0;
+         n && (log->firsts[n - 1] - log->firsts[0]) >> log->slice_bits >= MM_SLICES - 1;)
         log->slice_bits++;
     for (size_t slice = 0, index = 0; n && slice < MM_SLICES; slice++) {
-        while (index + 1 < n && (uint64_t)(log->firsts[index + 1] - log->firsts[0]) <= (uint64_t)slice << log->slice_bits)
+        while (index + 1 < n && (uint64_t)(log->firsts[index + 1] - log->firsts[0]) <=
+                                    (uint64_t)slice << log->slice_bits)
             index++;
         log->slices[slice] = (uint32_t)index;
     }
@@ -127,12 +149,17 @@ static inline size_t mm_segment_index(const mm_log *log, int64_t id) {
     return index;
 }
 
-static inline mm_segment *mm_locate(const mm_log *log, int64_t id) { return log->segments[mm_segment_index(log, id)]; }
+static inline mm_segment *mm_locate(const mm_log *log, int64_t id) {
+    return log->segments[mm_segment_index(log, id)];
+}
 
 static inline bool mm_fail(mm_log *log, const mm_file *file, uint64_t at) {
     const mm_file *none = NULL;
-    if (__atomic_compare_exchange_n(&log->fault, &none, file, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+    if (__atomic_compare_exchange_n(&log->fault, &none, file, false, __ATOMIC_RELAXED,
+                                    __ATOMIC_RELAXED)) {
         log->fault_at = at;
+        log->fault_errno = mm_file_is_unmapped(file) ? mm_unmapped_error() : 0;
+    }
     return false;
 }
 
@@ -150,9 +177,9 @@ static inline bool mm_copy(mm_log *log, mm_file *file, uint64_t at, void *out, s
 static inline void mm_want(const mm_log *log, mm_file *file, uint64_t at, uint64_t size) {
     if (log->cold) {
         mm_file_advise(file, at, size);
-    } else if (at + size <= file->stored) {
+    } else if (at + size <= file->stored && file->bytes) {
         uint64_t end = at + (size < 4096 ? size : 4096);
-        for (at -= at % 64; at < end; at += 64) __builtin_prefetch(file->data.bytes + at);
+        for (at -= at % 64; at < end; at += 64) __builtin_prefetch(file->bytes + at);
     }
 }
 
@@ -168,6 +195,7 @@ typedef struct {
     int64_t history; /* rows whose observations must be known, this one included */
     int64_t ahead;   /* rows that the window must have, unless it is n-step and terminates */
     int64_t span;    /* rows that the window has at most */
+    int64_t horizon; /* if not 0, each step of a sequence needs so many, unless it terminates */
     int64_t stride;  /* the step in the run must be a multiple of this */
     bool sequence;   /* a window of rows as they are, rather than an n-step transition */
     bool cross_runs;
@@ -185,18 +213,24 @@ void mm_want_rows(mm_log *, const int64_t *ids, size_t n);
 void mm_want_drawable(mm_log *, const int64_t *ids, size_t n, const mm_rule *);
 int64_t mm_before(mm_log *, int64_t id);
 int64_t mm_after(mm_log *, int64_t id, bool cross_runs);
-/* Walks a window of at most `length` rows, and returns how many it has: none from -1. `ids` may be NULL. */
+/* Walks a window of at most `length` rows, and returns how many it has: none from -1. `ids` may be
+ * NULL. */
 int64_t mm_walk(mm_log *, int64_t id, int64_t length, bool sequence, bool cross_runs, int64_t *ids,
                 int64_t *last);
 /* Writes the `length` refs that end at `ref`, oldest first, with -1 before the episode's start.
  * Returns how many are real, or -1 if some are lost. `refs` may be NULL. */
 int64_t mm_history(mm_log *, int64_t ref, int64_t length, int64_t *refs);
-/* Divides ascending ids that skip no step by run. Writes each id's piece, and each piece's two ends. */
-size_t mm_pieces(mm_log *, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts, int64_t *lasts);
+/* The rows of ascending `ids` in one file, if they lie side by side in memory; or NULL. */
+const void *mm_stretch(mm_log *, const int64_t *ids, size_t n, size_t file, size_t width);
+/* Divides ascending ids that skip no step by run. Writes each id's piece, and each piece's two
+ * ends. */
+size_t mm_pieces(mm_log *, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts,
+                 int64_t *lasts);
 /* The one test of whether an id can be drawn. `memo` is NULL, or one zeroed mm_short per stream. */
 bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo);
 
-/* take.c, gather.c and excerpt.c. Each pass first asks for all that it needs, so that the waits overlap. */
+/* take.c, gather.c and encoded.c. Each pass first asks for all that it needs, so that the waits
+ * overlap. */
 
 #define MM_MAX_TAKINGS 512
 
@@ -207,15 +241,19 @@ typedef struct {
 } mm_taking;
 
 /* Copies one value per index for each taking. Indices are ids; or refs, for paired columns only. */
-void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t n, bool refs);
+void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t n,
+             bool refs);
 /* Whether a row's next_obs is its obs moved on by one frame, as the newest segment frames them. */
-bool mm_slides(mm_log *, size_t screen, int64_t id);
-/* Decodes n * width observations of one screen for each of two lists of refs; either may be NULL.
- * Row i of both lists is in time order along one stream, so that shared frames are decoded once. */
-void mm_gather(mm_log *, size_t screen, const int64_t *const refs[2], uint8_t *const outs[2], size_t n,
-               size_t width);
-/* Writes a screen's three files for 2 * n rows, whose next_obs are those of the two lists in turn.
- * Returns their layout; or NULL if they have none or several, or would be larger than when decoded. */
-const mm_layout *mm_excerpt(mm_log *, size_t screen, const int64_t *const refs[2], size_t n, mm_buffer *files);
+bool mm_slides(mm_log *, size_t frame_column, int64_t id);
+/* Decodes n * width observations of one frame column for each of two lists of refs; either may be
+ * NULL. Row i of both lists is in time order along one stream, so that shared frames are decoded
+ * once. */
+void mm_gather(mm_log *, size_t frame_column, const int64_t *const refs[2], uint8_t *const outs[2],
+               size_t n, size_t width);
+/* Writes a frame column's three files for 2 * n rows, whose next_obs are those of the two lists in
+ * turn. Returns their layout; or NULL if they have none or several, or would be larger than when
+ * decoded. */
+const mm_layout *mm_copy_records(mm_log *, size_t frame_column, const int64_t *const refs[2],
+                                 size_t n, mm_buffer *files);
 
 #endif

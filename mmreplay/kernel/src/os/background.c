@@ -14,32 +14,32 @@
 
 #define MAX_THREADS 8 /* a disk that falls further behind makes the writer wait */
 
-struct mm_pin {
+struct mm_hold {
     void *map; /* holds the file, and takes no descriptor */
-    mm_pin *next;
+    mm_hold *next;
 };
 
 static atomic_int threads;
 
-mm_pin *mm_pin_file(mm_pin *list, const char *path) {
+mm_hold *mm_hold_file(mm_hold *list, const char *path) {
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW);
     if (descriptor < 0) return list;
-    mm_pin *pin = malloc(sizeof *pin);
-    void *map = pin ? mmap(NULL, 1, PROT_READ, MAP_SHARED, descriptor, 0) : MAP_FAILED;
+    mm_hold *hold = malloc(sizeof *hold);
+    void *map = hold ? mmap(NULL, 1, PROT_READ, MAP_SHARED, descriptor, 0) : MAP_FAILED;
     close(descriptor);
-    if (map == MAP_FAILED) return free(pin), list;
+    if (map == MAP_FAILED) return free(hold), list;
 #ifdef MADV_DONTFORK
     madvise(map, 1, MADV_DONTFORK); /* a child would hold it for life */
 #endif
-    *pin = (mm_pin){map, list};
-    return pin;
+    *hold = (mm_hold){map, list};
+    return hold;
 }
 
-static void *unpin(void *list) {
-    for (mm_pin *pin = list, *next; pin; pin = next) {
-        next = pin->next;
-        munmap(pin->map, 1);
-        free(pin);
+static void *release(void *list) {
+    for (mm_hold *hold = list, *next; hold; hold = next) {
+        next = hold->next;
+        munmap(hold->map, 1);
+        free(hold);
     }
     threads--;
     return NULL;
@@ -48,22 +48,22 @@ static void *unpin(void *list) {
 static void forget_threads(void) { threads = 0; }
 static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_threads); }
 
-/* The chore takes itself off the count of threads, even if the caller has to run it. */
-static bool start(void *(*chore)(void *), void *argument) {
+/* The task takes itself off the count of threads, even if the caller has to run it. */
+static bool start(void *(*task)(void *), void *argument) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     sigset_t all, before;
     sigfillset(&all); /* signals belong to the interpreter's threads */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
-    const bool started = ++threads <= MAX_THREADS && !pthread_create(&thread, NULL, chore, argument);
+    const bool started = ++threads <= MAX_THREADS && !pthread_create(&thread, NULL, task, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (started) pthread_detach(thread);
     return started;
 }
 
-void mm_unpin_later(mm_pin *list) {
-    if (list && !start(unpin, list)) unpin(list);
+void mm_release_later(mm_hold *list) {
+    if (list && !start(release, list)) release(list);
 }
 
 static void *sync_and_close(void *argument) {
@@ -75,7 +75,8 @@ static void *sync_and_close(void *argument) {
 }
 
 void mm_sync_later(const char *path) {
-#ifdef __linux__ /* elsewhere, one descriptor's sync may swallow an error that is due to another */
+#ifdef __linux__ /* elsewhere, one descriptor's sync may swallow an error that is due to another   \
+                  */
     const int descriptor = threads < MAX_THREADS / 2 ? open(path, O_RDONLY | O_CLOEXEC) : -1;
 #else
     const int descriptor = ((void)path, -1);
@@ -84,6 +85,6 @@ void mm_sync_later(const char *path) {
     if (descriptor >= 0 && !start(sync_and_close, argument)) sync_and_close(argument);
 }
 
-void mm_wait_for_chores(void) {
+void mm_wait_for_background(void) {
     while (threads) usleep(200);
 }

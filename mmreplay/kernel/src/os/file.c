@@ -27,55 +27,97 @@ void mm_buffer_free(mm_buffer *buffer) {
     *buffer = (mm_buffer){0};
 }
 
-static void unmap(mm_map *map) {
-    if (map->bytes) munmap((void *)map->bytes, map->room);
-    *map = (mm_map){0};
-}
-
-int mm_map_file(mm_map *map, const char *path, size_t size, bool growing, bool anew) {
-    if (!size || (size <= map->room && !anew)) return 0;
-    /* Room to grow saves faulting every page in again. But the first map gets none: on overlayfs,
-     * the first write goes to a copy of the file, which no older map shows. */
-    size_t room = growing && map->bytes ? 4 * size : size;
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return errno;
+const uint8_t *mm_map_file(const char *path, size_t room, int *error) {
+    const int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    *error = descriptor < 0 ? errno : 0;
+    if (*error) return NULL;
     void *bytes = mmap(NULL, room, PROT_READ, MAP_SHARED, descriptor, 0);
-    int error = errno;
     close(descriptor);
-    if (bytes == MAP_FAILED) return error;
+    if (bytes == MAP_FAILED) return NULL;
     madvise(bytes, room, MADV_RANDOM);
-    unmap(map);
-    *map = (mm_map){bytes, room};
-    return 0;
+    return bytes;
 }
 
-bool mm_file_prepare(mm_file *file, uint64_t stored) {
-    size_t size = stored / MM_BLOCK / 8 + 1;
-    if (size <= file->checked.size) return true;
-    if (!mm_reserve(&file->checked, size - file->checked.size)) return false;
-    memset(file->checked.bytes + file->checked.size, 0, size - file->checked.size);
-    file->checked.size = size;
+/* Pending bytes follow a count of the files that share them. */
+typedef struct {
+    _Alignas(16) size_t users;
+    _Alignas(16) uint8_t bytes[];
+} shared_bytes;
+
+static shared_bytes *shared_of(const mm_file *file) {
+    return file->pending.bytes ? (shared_bytes *)file->pending.bytes - 1 : NULL;
+}
+
+static bool is_shared(const mm_file *file) {
+    return file->pending.bytes && __atomic_load_n(&shared_of(file)->users, __ATOMIC_ACQUIRE) > 1;
+}
+
+void mm_file_drop_pending(mm_file *file) {
+    shared_bytes *shared = shared_of(file);
+    if (shared && !__atomic_sub_fetch(&shared->users, 1, __ATOMIC_ACQ_REL)) free(shared);
+    file->pending = (mm_buffer){0};
+}
+
+static bool move_pending(mm_file *file, size_t room) {
+    const size_t size = file->pending.size;
+    const bool must_copy = is_shared(file);
+    shared_bytes *moved = realloc(must_copy ? NULL : shared_of(file), sizeof *moved + room);
+    if (!moved) return false;
+    if (must_copy) {
+        memcpy(moved->bytes, file->pending.bytes, size);
+        mm_file_drop_pending(file);
+    }
+    moved->users = 1;
+    file->pending = (mm_buffer){moved->bytes, size, room};
     return true;
 }
 
-void mm_file_settle(mm_file *file, uint64_t stored, uint32_t tail_sum) {
-    uint64_t grown = file->stored / MM_BLOCK;
-    file->n_checked -= mm_is_checked(file, grown);
-    file->trusted = 0;
-    file->checked.bytes[grown / 8] &= (uint8_t)~(1u << grown % 8);
-    file->stored = stored;
-    file->tail_sum = tail_sum;
-    mm_buffer_free(&file->pending);
+bool mm_file_grow_pending(mm_file *file, size_t more) {
+    return move_pending(file, file->pending.size + more + file->pending.size / 2);
 }
 
-/* Seeding ties a block to its place: a whole block from elsewhere does not pass. */
-static uint32_t seed(const mm_file *file, uint64_t block) { return file->salt + (uint32_t)block; }
+bool mm_file_own_pending(mm_file *file) {
+    return !is_shared(file) || move_pending(file, file->pending.room);
+}
 
-uint32_t mm_file_pending_sums(const mm_file *file, uint32_t *sums) {
-    uint32_t sum = file->tail_sum;
+static void trust_if_checked(mm_file *file) {
+    if (file->written &&
+        __atomic_load_n(&file->written->n_checked, __ATOMIC_RELAXED) * MM_BLOCK >= file->stored)
+        __atomic_store_n(&file->trusted, file->stored, __ATOMIC_RELAXED);
+}
+
+void mm_file_mark_written(mm_file *file, mm_written *written) {
+    mm_file_drop_pending(file);
+    *file = (mm_file){0};
+    if (written)
+        *file = (mm_file){0, written->data.bytes, written->size, written->checked, {0}, written};
+    trust_if_checked(file);
+}
+
+void mm_file_share(mm_file *copy, const mm_file *file) {
+    mm_file_mark_written(copy, file->written);
+    copy->pending = file->pending;
+    if (file->pending.bytes) __atomic_add_fetch(&shared_of(file)->users, 1, __ATOMIC_RELAXED);
+}
+
+void mm_keep_checks(mm_written *written, const mm_written *earlier) {
+    if (!written->data.bytes || written->size < earlier->size) return;
+    const uint64_t whole = earlier->size / MM_BLOCK;
+    written->n_checked = 0;
+    for (uint64_t i = 0; i <= whole / 8; i++) {
+        const unsigned kept = i < whole / 8 ? 255 : (1u << whole % 8) - 1;
+        written->checked[i] = __atomic_load_n(earlier->checked + i, __ATOMIC_RELAXED) & kept;
+        written->n_checked += (uint64_t)__builtin_popcount(written->checked[i]);
+    }
+}
+
+/* Seeding a checksum with the block's number ties it to its place: one from elsewhere does not
+ * pass. */
+uint32_t mm_file_pending_sums(const mm_file *file, uint32_t salt, uint32_t *sums) {
+    uint32_t sum = file->written ? file->written->tail_sum : 0;
     for (uint64_t at = file->stored, end = mm_file_size(file); at < end;) {
         uint64_t size = MM_BLOCK - at % MM_BLOCK < end - at ? MM_BLOCK - at % MM_BLOCK : end - at;
-        if (at % MM_BLOCK == 0) sum = seed(file, at / MM_BLOCK);
+        if (at % MM_BLOCK == 0) sum = salt + (uint32_t)(at / MM_BLOCK);
         sum = mm_simd->crc(sum, file->pending.bytes + (at - file->stored), size);
         at += size;
         if (at % MM_BLOCK == 0) {
@@ -86,40 +128,50 @@ uint32_t mm_file_pending_sums(const mm_file *file, uint32_t *sums) {
     return sum;
 }
 
+bool mm_block_is_sound(const mm_written *written, uint64_t block, const uint8_t *bytes,
+                       const void *sum) {
+    const bool whole = block < written->size / MM_BLOCK;
+    uint32_t expected = written->tail_sum;
+    if (whole) memcpy(&expected, sum, sizeof expected);
+    return mm_simd->crc(written->salt + (uint32_t)block, bytes,
+                        whole ? MM_BLOCK : written->size % MM_BLOCK) == expected;
+}
+
 bool mm_file_check(mm_file *file, uint64_t block) {
-    bool whole = block < file->stored / MM_BLOCK;
-    uint32_t expected = whole ? ((const uint32_t *)file->sums.bytes)[block] : file->tail_sum;
-    size_t size = whole ? MM_BLOCK : file->stored % MM_BLOCK;
-    if (mm_simd->crc(seed(file, block), file->data.bytes + block * MM_BLOCK, size) != expected) return false;
+    mm_written *written = file->written;
+    if (!file->bytes) return mm_read_unmapped(written, block * MM_BLOCK, 1);
+    const uint8_t *sum = written->sums.bytes ? written->sums.bytes + 4 * block : NULL;
+    if (!mm_block_is_sound(written, block, file->bytes + block * MM_BLOCK, sum)) return false;
     const uint8_t bit = (uint8_t)(1u << block % 8);
-    if (!(__atomic_fetch_or(file->checked.bytes + block / 8, bit, __ATOMIC_RELAXED) & bit) &&
-        __atomic_add_fetch(&file->n_checked, 1, __ATOMIC_RELAXED) * MM_BLOCK >= file->stored)
-        __atomic_store_n(&file->trusted, file->stored, __ATOMIC_RELAXED);
+    if (!(__atomic_fetch_or(written->checked + block / 8, bit, __ATOMIC_RELAXED) & bit))
+        __atomic_add_fetch(&written->n_checked, 1, __ATOMIC_RELAXED);
+    trust_if_checked(file);
     return true;
 }
 
-static void ask_disk(const mm_map *map, uint64_t at, uint64_t end) {
+const uint8_t *mm_file_check_and_read(mm_file *file, uint64_t at, uint64_t size) {
+    if (!file->bytes) return mm_read_unmapped(file->written, at, size);
+    for (uint64_t block = at / MM_BLOCK; block <= (at + size - 1) / MM_BLOCK; block++)
+        if (!mm_is_checked(file, block) && !mm_file_check(file, block)) return NULL;
+    return file->bytes + at;
+}
+
+static void ask_disk(const uint8_t *map, uint64_t at, uint64_t end) {
     for (at -= at % (uint64_t)getpagesize(); at < end; at += ADVICE_STEP)
-        madvise((void *)(map->bytes + at), end - at < ADVICE_STEP ? end - at : ADVICE_STEP, MADV_WILLNEED);
+        madvise((void *)(map + at), end - at < ADVICE_STEP ? end - at : ADVICE_STEP, MADV_WILLNEED);
 }
 
 void mm_file_advise(mm_file *file, uint64_t at, uint64_t size) {
     uint64_t end = at + size < file->stored ? at + size : file->stored;
-    if (at >= end) return;
-    uint64_t first = at / MM_BLOCK, stop = (end - 1) / MM_BLOCK + 1, whole = file->stored / MM_BLOCK;
-    if (first + 1 == file->advised && ++first == stop) return;
-    file->advised = stop;
-    ask_disk(&file->data, first * MM_BLOCK, end);
+    if (at >= end || !file->bytes || !file->written->data.path[0]) return; /* or it is in memory */
+    uint64_t first = at / MM_BLOCK, stop = (end - 1) / MM_BLOCK + 1,
+             whole = file->stored / MM_BLOCK;
+    if (first + 1 == __atomic_load_n(&file->written->advised, __ATOMIC_RELAXED) && ++first == stop)
+        return;
+    __atomic_store_n(&file->written->advised, stop, __ATOMIC_RELAXED);
+    ask_disk(file->bytes, first * MM_BLOCK, end);
     if (first < whole && !(mm_is_checked(file, first) && mm_is_checked(file, stop - 1)))
-        ask_disk(&file->sums, 4 * first, 4 * (stop < whole ? stop : whole));
-}
-
-void mm_file_close(mm_file *file) {
-    unmap(&file->data);
-    unmap(&file->sums);
-    mm_buffer_free(&file->checked);
-    mm_buffer_free(&file->pending);
-    file->stored = file->trusted = file->n_checked = 0;
+        ask_disk(file->written->sums.bytes, 4 * first, 4 * (stop < whole ? stop : whole));
 }
 
 #ifndef RUSAGE_THREAD

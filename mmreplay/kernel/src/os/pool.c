@@ -23,7 +23,9 @@ static struct {
     atomic_int seats, working;
     bool taken, hurried;
     int64_t finished_at;
-} pool = {.mutex = PTHREAD_MUTEX_INITIALIZER, .offered = PTHREAD_COND_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER};
+} pool = {.mutex = PTHREAD_MUTEX_INITIALIZER,
+          .offered = PTHREAD_COND_INITIALIZER,
+          .finished = PTHREAD_COND_INITIALIZER};
 
 static int64_t now(void) {
     struct timespec time;
@@ -78,7 +80,8 @@ static void start_helpers(int count) {
     sigset_t all, before;
     sigfillset(&all); /* signals belong to the interpreter's threads */
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; pool.helpers < count && !pthread_create(&thread, NULL, help, NULL); pool.helpers++)
+    for (pthread_t thread; pool.helpers < count && !pthread_create(&thread, NULL, help, NULL);
+         pool.helpers++)
         pthread_detach(thread);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }

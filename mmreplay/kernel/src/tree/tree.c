@@ -46,27 +46,34 @@ static inline double mass_of(const mm_tree *tree, float priority) {
     if (tree->alpha == 1) return base;
     uint64_t bits;
     memcpy(&bits, &base, sizeof bits);
-    const uint64_t octave = (bits >> 52) - 1023 - (uint64_t)LOWEST_OCTAVE, step = bits >> 44 & (MM_POWERS - 1);
+    const uint64_t octave = (bits >> 52) - 1023 - (uint64_t)LOWEST_OCTAVE,
+                   step = bits >> 44 & (MM_POWERS - 1);
     if (octave >= MM_POWERS) return pow(base, tree->alpha);
-    const double rest = (double)(int64_t)(bits & ((1ull << 44) - 1)) * 0x1p-52 * tree->steps[step].inverse;
+    const double rest =
+        (double)(int64_t)(bits & ((1ull << 44) - 1)) * 0x1p-52 * tree->steps[step].inverse;
     const double *c = tree->series;
-    return tree->octaves[octave] * tree->steps[step].power * (1 + rest * (c[0] + rest * (c[1] + rest * c[2])));
+    return tree->octaves[octave] * tree->steps[step].power *
+           (1 + rest * (c[0] + rest * (c[1] + rest * c[2])));
 }
 
 double mm_tree_mass(const mm_tree *tree, float priority) { return mass_of(tree, priority); }
 
-static double sum_of(const double *v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); }
+static double sum_of(const double *v) {
+    return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
+}
 
 static inline void masses_of(const mm_tree *tree, const float *leaves, double *masses) {
     for (int k = 0; k < 8; k++) masses[k] = mass_of(tree, leaves[k]);
 }
 
 static void join_nodes(mm_node *top, size_t node) {
-    top[node] = (mm_node){top[2 * node].sum + top[2 * node + 1].sum, lesser(top[2 * node].least, top[2 * node + 1].least)};
+    top[node] = (mm_node){top[2 * node].sum + top[2 * node + 1].sum,
+                          lesser(top[2 * node].least, top[2 * node + 1].least)};
 }
 
 /* Recomputes one chunk above its leaves from `low` to `high`, both included. */
-static inline void recompute(mm_tree *tree, size_t index, size_t low, size_t high, bool least_may_change) {
+static inline void recompute(mm_tree *tree, size_t index, size_t low, size_t high,
+                             bool least_may_change) {
     mm_chunk *chunk = tree->chunks[index];
     mm_node *node = tree->top + tree->width + index;
     for (size_t i = low / 8; i <= high / 8; i++) {
@@ -75,17 +82,20 @@ static inline void recompute(mm_tree *tree, size_t index, size_t low, size_t hig
         chunk->sums8[i] = sum_of(masses);
     }
     for (size_t i = low / 64; i <= high / 64; i++) chunk->sums64[i] = sum_of(chunk->sums8 + 8 * i);
-    for (size_t i = low / 512; i <= high / 512; i++) chunk->sums512[i] = sum_of(chunk->sums64 + 8 * i);
+    for (size_t i = low / 512; i <= high / 512; i++)
+        chunk->sums512[i] = sum_of(chunk->sums64 + 8 * i);
     node->sum = sum_of(chunk->sums512);
     if (least_may_change) {
         const uint32_t offset = key_offset(tree);
         for (size_t i = low / 64; i <= high / 64; i++) {
             uint32_t least = UINT32_MAX;
-            for (size_t k = 0; k < 64; k++) least = lesser(least, bits_of(chunk->leaves[64 * i + k]) - offset);
+            for (size_t k = 0; k < 64; k++)
+                least = lesser(least, bits_of(chunk->leaves[64 * i + k]) - offset);
             chunk->least64[i] = least;
         }
         node->least = UINT32_MAX;
-        for (size_t i = 0; i < MM_CHUNK / 64; i++) node->least = lesser(node->least, chunk->least64[i]);
+        for (size_t i = 0; i < MM_CHUNK / 64; i++)
+            node->least = lesser(node->least, chunk->least64[i]);
     }
 }
 
@@ -99,7 +109,9 @@ static void recompute_top(mm_node *top, size_t width) {
 
 static bool has_sums(const mm_tree *tree) { return !tree->stale && !tree->ranked; }
 
-static size_t index_of(const mm_tree *tree, int64_t id) { return (size_t)id / MM_CHUNK - (size_t)tree->start / MM_CHUNK; }
+static size_t index_of(const mm_tree *tree, int64_t id) {
+    return (size_t)id / MM_CHUNK - (size_t)tree->start / MM_CHUNK;
+}
 
 static inline void count(mm_tree *tree, int64_t id, float priority, int change) {
     const uint32_t bucket = bits_of(priority) >> 16;
@@ -126,7 +138,8 @@ static void fill(mm_tree *tree, int64_t from, int64_t to, float priority) {
         for (int64_t id = from; tree->ranked && id < end; id++) put(tree, id, priority);
         for (int64_t i = 0; !tree->ranked && i < end - from; i++) leaves[i] = priority;
         if (has_sums(tree)) {
-            recompute(tree, index_of(tree, from), (size_t)(from % MM_CHUNK), (size_t)((end - 1) % MM_CHUNK), true);
+            recompute(tree, index_of(tree, from), (size_t)(from % MM_CHUNK),
+                      (size_t)((end - 1) % MM_CHUNK), true);
             recompute_above(tree, index_of(tree, from));
         }
         from = end;
@@ -144,8 +157,10 @@ static mm_chunk *new_chunk(void) {
 /* Swaps in the chunks and the heap for a range that starts or ends in another chunk. */
 static bool rearrange(mm_tree *tree, int64_t start, size_t n_chunks) {
     const size_t skipped = (size_t)(start / MM_CHUNK - tree->start / MM_CHUNK);
-    const size_t dropped = skipped < tree->n_chunks ? skipped : tree->n_chunks, kept = tree->n_chunks - dropped;
-    size_t width = tree->width ? tree->width : 1; /* empty nodes add exact zeros, so the width is free */
+    const size_t dropped = skipped < tree->n_chunks ? skipped : tree->n_chunks,
+                 kept = tree->n_chunks - dropped;
+    size_t width =
+        tree->width ? tree->width : 1; /* empty nodes add exact zeros, so the width is free */
     while (width < n_chunks) width *= 2;
     mm_chunk **chunks = calloc(n_chunks, sizeof *chunks);
     mm_node *top = malloc(2 * width * sizeof *top);
@@ -215,7 +230,8 @@ void mm_tree_set(mm_tree *tree, const int64_t *ids, const float *priorities, siz
         if (chunk->leaves[slot] < 0) continue;
         const float priority = priorities[i] > 0 ? priorities[i] : 0;
         const uint32_t offset = key_offset(tree);
-        const uint32_t touched = lesser(bits_of(chunk->leaves[slot]) - offset, bits_of(priority) - offset);
+        const uint32_t touched =
+            lesser(bits_of(chunk->leaves[slot]) - offset, bits_of(priority) - offset);
         put(tree, ids[i], priority);
         chunk->changed[slot / 64] |= (uint64_t)mark << slot % 64;
         chunk->any_changed |= mark;
@@ -229,12 +245,14 @@ void mm_tree_set(mm_tree *tree, const int64_t *ids, const float *priorities, siz
 void mm_tree_exclude(mm_tree *tree, const int64_t *ids, size_t n) {
     for (size_t i = 0, end; i < n; i = end) {
         for (end = i + 1; end < n && ids[end] == ids[end - 1] + 1;) end++;
-        if (ids[i] >= tree->start && ids[end - 1] < tree->stop) fill(tree, ids[i], ids[end - 1] + 1, ABSENT);
+        if (ids[i] >= tree->start && ids[end - 1] < tree->stop)
+            fill(tree, ids[i], ids[end - 1] + 1, ABSENT);
     }
 }
 
 static void free_ranks(mm_tree *tree) {
-    for (size_t bucket = 0; tree->spread && bucket < MM_BUCKETS; bucket++) free(tree->spread[bucket]);
+    for (size_t bucket = 0; tree->spread && bucket < MM_BUCKETS; bucket++)
+        free(tree->spread[bucket]);
     free(tree->spread);
     free(tree->counts);
     tree->spread = NULL;
@@ -250,7 +268,8 @@ bool mm_tree_build(mm_tree *tree) {
         if (!tree->counts || !tree->spread) return false;
     }
     tree->stale = false;
-    for (size_t i = 0; !tree->ranked && i < tree->n_chunks; i++) recompute(tree, i, 0, MM_CHUNK - 1, true);
+    for (size_t i = 0; !tree->ranked && i < tree->n_chunks; i++)
+        recompute(tree, i, 0, MM_CHUNK - 1, true);
     recompute_top(tree->top, tree->width);
     for (int64_t id = tree->start; tree->ranked && id < tree->stop; id++)
         count(tree, id, mm_chunk_of(tree, id)->leaves[id % MM_CHUNK], 1);
@@ -274,7 +293,8 @@ double mm_tree_least(const mm_tree *tree) {
 /* The child that holds `*mass`, which becomes relative to it. Rounding can carry a mass past the
  * end; the last child that has any then takes it. */
 static inline size_t choose(const double *children, double *mass) {
-    const double *c = children, two = c[0] + c[1], four = two + (c[2] + c[3]), six = four + (c[4] + c[5]);
+    const double *c = children, two = c[0] + c[1], four = two + (c[2] + c[3]),
+                 six = four + (c[4] + c[5]);
     const double starts[8] = {0, c[0], two, two + c[2], four, four + c[4], six, six + c[6]};
     size_t child = 0;
     for (size_t k = 1; k < 8; k++) child += starts[k] <= *mass;
@@ -303,7 +323,8 @@ void mm_tree_find(const mm_tree *tree, const double *fractions, int64_t *ids, si
         }
         for (size_t i = 0; i < rows; i++) {
             chunks[i] = tree->chunks[places[i] - tree->width];
-            ids[done + i] = (tree->start / MM_CHUNK + (int64_t)(places[i] - tree->width)) * MM_CHUNK;
+            ids[done + i] =
+                (tree->start / MM_CHUNK + (int64_t)(places[i] - tree->width)) * MM_CHUNK;
             places[i] = choose(chunks[i]->sums512, masses + i);
             __builtin_prefetch(chunks[i]->sums64 + 8 * places[i]);
         }
@@ -327,7 +348,8 @@ int64_t mm_tree_member(const mm_tree *tree, uint32_t bucket, int64_t place) {
     if (bucket >= MM_BUCKETS || place < 0 || place >= tree->counts[bucket]) return -1;
     const uint16_t *spread = tree->spread[bucket];
     size_t number = (size_t)(tree->start / MM_CHUNK), slot = 0;
-    for (; place >= spread[number & (tree->width - 1)]; number++) place -= spread[number & (tree->width - 1)];
+    for (; place >= spread[number & (tree->width - 1)]; number++)
+        place -= spread[number & (tree->width - 1)];
     const float *leaves = mm_chunk_of(tree, (int64_t)number * MM_CHUNK)->leaves;
     for (;; slot += 64) {
         int members = 0;

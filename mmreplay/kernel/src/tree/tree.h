@@ -39,7 +39,7 @@ typedef struct {
     bool stale;        /* only the leaves are right, until mm_tree_build */
     mm_chunk **chunks; /* from the one that holds `start` */
     size_t n_chunks;
-    mm_node *top;      /* a binary heap over `width` chunks, with its root at 1 */
+    mm_node *top; /* a binary heap over `width` chunks, with its root at 1 */
     size_t width;
     int64_t *counts;   /* if ranked: the ids in each bucket, */
     uint16_t **spread; /* and in each chunk of it, at (chunk number % width) */

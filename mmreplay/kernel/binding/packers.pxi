@@ -1,0 +1,33 @@
+# The way from the C code to a codec's packer, which is a Python object. What a packer raises waits
+# in the log until the C code has returned.
+
+cdef size_t pack_frame(
+    mm_log *log, void *packer, const uint8_t *frame, size_t size, uint8_t *out, size_t limit
+) noexcept with gil:
+    cdef bytes record
+    try:
+        record = (<object> packer).pack(PyBytes_FromStringAndSize(<const char *> frame, size))
+        if <size_t> len(record) <= limit:
+            memcpy(out, <char *> record, len(record))
+            return len(record)
+    except BaseException as error:  # The frame is stored in another way.
+        (<Log> log.owner).packer_error = error
+    return MM_TOO_BIG
+
+
+cdef bint unpack_frame(
+    mm_log *log, void *packer, const uint8_t *record, size_t record_size, uint8_t *frame, size_t size
+) noexcept with gil:
+    cdef bytes unpacked
+    try:
+        unpacked = (<object> packer).unpack(PyBytes_FromStringAndSize(<const char *> record, record_size))
+        if <size_t> len(unpacked) == size:
+            memcpy(frame, <char *> unpacked, size)
+            return True
+    except BaseException as error:
+        (<Log> log.owner).packer_error = error
+    return False
+
+
+mm_packers.pack = pack_frame
+mm_packers.unpack = unpack_frame

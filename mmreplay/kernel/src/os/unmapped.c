@@ -1,0 +1,108 @@
+/* Reading a file that has no map, because the process has no room for one. It keeps no descriptor.
+ */
+#define _GNU_SOURCE
+#define _DARWIN_C_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "file.h"
+
+#define EXTENTS 32
+#define SMALL_BYTES                                                                                \
+    (4 * MM_BLOCK) /* larger reads share the first extent, which bounds the memory */
+
+/* Whole blocks of one file. A decoder may load MM_BLOCK16 bytes on either side of them. */
+typedef struct {
+    uint64_t serial, start, stop;
+    mm_buffer space;
+} extent;
+
+typedef struct {
+    extent extents[EXTENTS];
+    size_t turn;
+} cache;
+
+static _Thread_local int last_error;
+static pthread_key_t key;
+
+static void free_cache(void *argument) {
+    cache *own = argument;
+    for (size_t i = 0; i < EXTENTS; i++) mm_buffer_free(&own->extents[i].space);
+    free(own);
+}
+
+static void make_key(void) { pthread_key_create(&key, free_cache); }
+
+static cache *own_cache(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_key);
+    cache *own = pthread_getspecific(key);
+    if (!own && (own = calloc(1, sizeof *own))) pthread_setspecific(key, own);
+    return own;
+}
+
+static bool fail(int error) {
+    last_error = error;
+    return false;
+}
+
+static bool read_open_file(int descriptor, uint64_t inode, uint8_t *out, uint64_t at,
+                           uint64_t size) {
+    struct stat status;
+    if (fstat(descriptor, &status)) return fail(errno);
+    if (status.st_ino != inode) return fail(ESTALE);
+    for (uint64_t done = 0; done < size;) {
+        const ssize_t count = pread(descriptor, out + done, size - done, (off_t)(at + done));
+        if (count > 0)
+            done += (uint64_t)count;
+        else if (!count || errno != EINTR)
+            return fail(count ? errno : 0);
+    }
+    return true;
+}
+
+static bool read_place(const mm_place *place, uint8_t *out, uint64_t at, uint64_t size) {
+    if (!size) return true;
+    const int descriptor = open(place->path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return fail(errno);
+    const bool sound = read_open_file(descriptor, place->inode, out, at, size);
+    close(descriptor);
+    return sound;
+}
+
+static bool load(extent *into, const mm_written *file, uint64_t at, uint64_t size) {
+    const uint64_t first = at / MM_BLOCK, end = (at + size + MM_BLOCK - 1) / MM_BLOCK;
+    const uint64_t start = first * MM_BLOCK,
+                   stop = end * MM_BLOCK < file->size ? end * MM_BLOCK : file->size;
+    const uint64_t sums_size = 4 * (stop / MM_BLOCK - first);
+    into->serial = 0;
+    if (!mm_reserve(&into->space, stop - start + sums_size + 2 * MM_BLOCK16)) return fail(ENOMEM);
+    uint8_t *data = into->space.bytes + MM_BLOCK16, *sums = data + (stop - start);
+    if (!read_place(&file->data, data, start, stop - start)) return false;
+    if (!read_place(&file->sums, sums, 4 * first, sums_size)) return false;
+    for (uint64_t i = 0; i < end - first; i++)
+        if (!mm_block_is_sound(file, first + i, data + i * MM_BLOCK, sums + 4 * i)) return fail(0);
+    *into = (extent){file->serial, start, stop, into->space};
+    return true;
+}
+
+const uint8_t *mm_read_unmapped(const mm_written *file, uint64_t at, uint64_t size) {
+    cache *own = own_cache();
+    last_error = own ? 0 : ENOMEM;
+    if (!own) return NULL;
+    extent *found = own->extents;
+    while (found < own->extents + EXTENTS &&
+           !(found->serial == file->serial && found->start <= at && at + size <= found->stop))
+        found++;
+    if (found == own->extents + EXTENTS) {
+        found = own->extents + (size > SMALL_BYTES ? 0 : 1 + own->turn++ % (EXTENTS - 1));
+        if (!load(found, file, at, size)) return NULL;
+    }
+    return found->space.bytes + MM_BLOCK16 + (at - found->start);
+}
+
+int mm_unmapped_error(void) { return last_error; }

@@ -1,0 +1,1 @@
+"""What changes the values of a batch after they are read."""

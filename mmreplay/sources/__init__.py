@@ -1,0 +1,1 @@
+"""All that can be sampled: the protocol, its verbs, and the mixes."""

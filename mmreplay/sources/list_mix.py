@@ -1,0 +1,135 @@
+"""A mix of open stores, each with its share of a batch."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mmreplay._util.values import Array, as_array, real_number, whole_number
+from mmreplay.batch import Batch, joined
+from mmreplay.errors import ArgumentError, CastError, EmptyError
+from mmreplay.replay import Replay
+from mmreplay.sampling.request import Request
+from mmreplay.sources.mixes import Mix
+
+
+class ListMix(Mix):
+    """Each store draws with its own sampler and generator; the first one's deals out the rows."""
+
+    def __init__(self, replays: object, shares: object) -> None:
+        given = tuple(replays) if isinstance(replays, Iterable) else ()
+        if not given or not all(isinstance(replay, Replay) for replay in given):
+            raise CastError(f"replays: expected a list of open stores, got {replays!r}")
+        self._shares = None if shares is None else _checked_shares(shares, len(given))
+        super().__init__(given)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"replays": self.replays, "_shares": self._shares}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._shares = state["_shares"]
+        super().__init__(state["replays"])
+
+    def _maker(self) -> Callable[[Sequence[Replay]], Mix]:
+        return partial(ListMix, shares=self._shares)
+
+    def _own_generator(self) -> tuple["np.random.Generator", AbstractContextManager[object]]:
+        return self.replays[0]._own_generator()
+
+    def _draw(self, request: Request, rng: "np.random.Generator | None") -> Batch:
+        whole_number(request.count, "batch_size", 1)
+        sizes = np.array([len(ids) for ids in self._held()])
+        self._shared_schema()
+        if not sizes.any():
+            raise EmptyError("cannot sample: every store of the mix is empty")
+        shares = sizes / sizes.sum() if self._shares is None else self._shares
+        for replay, share, size in zip(self.replays, shares, sizes, strict=True):
+            if share and not size:
+                raise EmptyError(f"cannot sample: {replay.path} is empty, and has a share")
+
+        generators = [rng] if rng else [table.rng for table in self._tables()]
+        before = [generator.bit_generator.state for generator in generators]
+        try:
+            parts, shares = self._parts(request, sizes, shares, rng)
+        except BaseException:
+            for generator, saved in zip(generators, before, strict=True):
+                generator.bit_generator.state = saved
+            raise
+        for part in parts:
+            if part.probabilities is None:
+                part.probabilities = 1 / sizes[part.source]
+            part.weights = None
+        self._drop_unshared(parts)
+        batch: Batch = joined(parts)
+        self._weigh(batch, sizes, shares, request.beta)
+        return batch
+
+    def _parts(
+        self, request: Request, sizes: Array, shares: Array, rng: "np.random.Generator | None"
+    ) -> tuple[list[Batch], Array]:
+        """By size, a store that cannot give its rows yet is left out, and the shares say so."""
+        own, lock = self._own_generator()
+        with lock:
+            counts = self._counts(request, sizes, shares, rng or own)
+        parts = []
+        for index in np.flatnonzero(counts).tolist():
+            replay = self.replays[index]
+            try:
+                parts.append(replay._draw(replace(request, count=int(counts[index])), rng))
+            except EmptyError as error:
+                others = np.where(np.arange(len(shares)) == index, 0, shares)
+                if self._shares is not None or not others.any():
+                    raise EmptyError(f"{replay.path}: {error}") from None
+                return self._parts(request, sizes, others / others.sum(), rng)
+            parts[-1].source = np.full(counts[index], index)
+        return parts, shares
+
+    def _counts(
+        self, request: Request, sizes: Array, shares: Array, rng: "np.random.Generator"
+    ) -> Array:
+        count = request.count
+        if self._shares is None and not request.replace:
+            sizes = np.where(shares > 0, sizes, 0)
+            if sizes.sum() < count:
+                raise EmptyError(f"cannot draw {count} distinct transitions from {sizes.sum()}")
+            return rng.multivariate_hypergeometric(sizes, count)
+        if self._shares is None:
+            return rng.multinomial(count, shares)
+        # Each store gets its share rounded down or up, and exactly its share on average.
+        ends = np.minimum(np.floor(np.round(np.cumsum(shares) * count, 9) + rng.random()), count)
+        counts: Array = np.diff(ends.astype(np.int64), prepend=0)
+        return counts
+
+    def _weigh(self, batch: Batch, sizes: Array, shares: Array, beta: float) -> None:
+        """Weights undo the priorities within each store, on one scale. They leave the shares be.
+
+        On that scale, a row's mass is its probability as a multiple of its store's uniform one.
+        """
+        used = [(table, sizes[k]) for k, table in enumerate(self._tables()) if shares[k]]
+        samplers = [table.sampler for table, _ in used if table.sampler._uses_priorities]
+        if not samplers:
+            batch.probabilities = None
+            return
+        masses = batch.probabilities * sizes[batch.source]
+        summaries = [(table.mass(), size) for table, size in used]
+        least = min(m.least / m.total * size if m.total else 1.0 for m, size in summaries)
+        weights = [sampler._odds(masses, 1.0, least, beta)[1] for sampler in samplers]
+        batch.weights = np.array(weights).min(axis=0)  # If any normalizes by the buffer, all do.
+        batch.probabilities *= shares[batch.source]
+
+
+def _checked_shares(shares: object, count: int) -> Array:
+    array = as_array(shares, "shares")
+    if array.shape != (count,):
+        raise ArgumentError(f"shares: expected one for each of {count} stores, got {shares!r}")
+    array = np.array([real_number(share, "shares", 0) for share in array])
+    if not array.any():
+        raise ArgumentError("shares: expected one above zero")
+    normalized: Array = array / array.sum()
+    return normalized
+
+
+_ListMix = ListMix  # Pickles of version 0.1.0 have this name.

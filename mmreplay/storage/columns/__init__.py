@@ -1,0 +1,59 @@
+"""Which leaf lies in which column, and so in which files of a segment."""
+
+import json
+from collections.abc import Collection
+from weakref import WeakValueDictionary
+
+from mmreplay import kernel
+from mmreplay._util.tree import leaves
+from mmreplay.schema import Leaf, Schema, to_json
+from mmreplay.storage.columns.column import Column, FixedColumn, FrameColumn
+
+LINK_FILE = 2  # It is empty where every row follows the one before, in stream 0.
+_ROW_FILES = {"flags": 1, "step": 4, "link": 6}
+
+_made: "WeakValueDictionary[str, Columns]" = WeakValueDictionary()
+
+
+class Columns:
+    """The kernel numbers the fixed columns first, and then the frame columns.
+
+    Get one from `columns_of`. Equal ones are then the same object, and share their read plans.
+    """
+
+    def __init__(self, schema: Schema | None, frame_names: Collection[str]) -> None:
+        self.schema = schema
+        self.leaves: list[Leaf] = list(leaves(schema or ()))
+        self.observed: list[Leaf] = list(leaves(schema["obs"])) if schema else []
+        self.mutable = [leaf for leaf in self.leaves if leaf.mutable]
+        framed = [leaf for leaf in self.observed if leaf.name in frame_names]
+        fixed = [leaf for leaf in self.leaves if leaf not in framed]
+        self.frame_names = [leaf.name for leaf in framed]
+        self.fixed = [FixedColumn(leaf, k, leaf in self.observed) for k, leaf in enumerate(fixed)]
+        first_table = len(_ROW_FILES) + len(fixed) + 1
+        self.framed = [FrameColumn(leaf, k, first_table + 3 * k) for k, leaf in enumerate(framed)]
+        columns: list[Column] = [*self.fixed, *self.framed]
+        self.by_name = {column.leaf.name: column for column in columns}
+        self.index = {name: k for k, name in enumerate(self.by_name)}
+
+        labels = {
+            leaf.name: f"{field}{position}"
+            for field, tree in (schema or {}).items()
+            for position, leaf in enumerate(leaves(tree))
+        }
+        self.row_bytes: dict[str, int | None] = dict(_ROW_FILES)  # by suffix
+        for name, column in self.by_name.items():
+            self.row_bytes |= column.files(labels[name])
+        self.suffixes = list(self.row_bytes)
+
+    def new_log(self, threads: int) -> kernel.Log:
+        fixed = [(c.leaf.shape, c.leaf.dtype, c.is_paired) for c in self.fixed]
+        return kernel.Log(fixed, [(c.leaf.shape, c.leaf.dtype) for c in self.framed], threads)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return columns_of, (self.schema, self.frame_names)
+
+
+def columns_of(schema: Schema | None, frame_names: Collection[str] = ()) -> Columns:
+    key = json.dumps([schema and to_json(schema), sorted(frame_names)])
+    return _made.get(key) or _made.setdefault(key, Columns(schema, frame_names))

@@ -1,0 +1,81 @@
+"""Choosing the columns of a new store, and the frame layouts of each new segment."""
+
+from mmreplay._util.tree import leaves
+from mmreplay._util.values import Array
+from mmreplay.errors import ArgumentError
+from mmreplay.schema import UNSTACKED, Schema
+from mmreplay.storage import policy
+from mmreplay.storage.columns import Columns, codecs, columns_of, stacks
+from mmreplay.storage.columns.column import FrameLayout
+from mmreplay.storage.format.header import Settings
+
+
+def choose_columns(schema: Schema, settings: Settings) -> Columns:
+    """An observation is kept as frames if it is large, stacked, or named for a codec."""
+    observed = list(leaves(schema["obs"]))
+    declared = stacks.declared_stacks(settings.stack, observed)
+    coded = _named_for_compression(settings.codec)
+    framed = [
+        leaf.name
+        for leaf in observed
+        if leaf.size >= stacks.MIN_FRAMED_BYTES
+        or declared.get(leaf.name, UNSTACKED).depth > 1
+        or (leaf.name in coded and leaf.size and leaf.shape)
+    ]
+    columns = columns_of(schema, framed)
+    check_codecs(settings.codec, columns)
+    return columns
+
+
+def _named_for_compression(choice: codecs.Choice) -> list[str]:
+    named = choice.items() if isinstance(choice, dict) else ()
+    return [name for name, codec in named if codec not in ("auto", "raw")]
+
+
+def check_codecs(choice: codecs.Choice, columns: Columns) -> None:
+    names = [leaf.name for leaf in columns.observed]
+    if isinstance(choice, dict) and (unknown := sorted(set(choice) - set(names))):
+        raise ArgumentError(f"codec: expected keys among {names}, got {unknown}")
+    for name in _named_for_compression(choice):
+        if name not in columns.frame_names:
+            raise ArgumentError(f"codec: {name} is small, so this store keeps it uncompressed")
+
+
+class LayoutChooser:
+    """Looks at a step now and then, ever more rarely, so a misleading start is soon corrected."""
+
+    def __init__(self, settings: Settings, newest: tuple[FrameLayout, ...], next_id: int) -> None:
+        """`newest` is empty if the store has no segment."""
+        self._columns = settings.columns
+        self._codec = settings.codec
+        self._declared = stacks.declared_stacks(settings.stack, self._columns.observed)
+        self._stacks = [
+            self._declared.get(column.leaf.name)
+            or (newest[column.number].stack if newest else stacks.guess(column.leaf))
+            for column in self._columns.framed
+        ]
+        self._seen_sliding = [bool(newest)] * len(self._stacks)
+        self._opened_at = self.next_probe = next_id
+
+    def layouts(self) -> tuple[FrameLayout, ...]:
+        return tuple(
+            FrameLayout(
+                stack,
+                *stacks.geometry(column.leaf, stack),
+                codecs.chosen_for(self._codec, column.leaf.name),
+            )
+            for column, stack in zip(self._columns.framed, self._stacks, strict=True)
+        )
+
+    def probe(self, next_id: int, pairs: list[tuple[Array, Array]]) -> None:
+        """`pairs` has one row's obs and next_obs for each frame column, or is empty."""
+        self.next_probe = next_id + policy.probe_interval(next_id - self._opened_at)
+        for k, (obs, next_obs) in enumerate(pairs):
+            if self._columns.frame_names[k] in self._declared:
+                continue
+            found = stacks.detect(obs, next_obs)
+            if found is None or (found.depth == 1 and self._seen_sliding[k]):
+                continue
+            if not stacks.slides(self._stacks[k], obs, next_obs):
+                self._stacks[k] = found
+            self._seen_sliding[k] = found.depth > 1

@@ -1,0 +1,61 @@
+"""The headers of a writer, from being queued under the table's lock to being durable without it."""
+
+from typing import NamedTuple
+
+from mmreplay import kernel
+from mmreplay.errors import ArgumentError
+from mmreplay.storage.format.header import MAX_HEADER_BYTES, Header
+from mmreplay.storage.io.backend import WritableBackend
+from mmreplay.storage.store import Store
+
+
+class _Commit(NamedTuple):
+    header: Header
+    encoded: bytes
+    file_names: set[str]
+
+
+class Commits:
+    """The first in the queue is durable. Any other may be too, if publishing it was cut short.
+
+    `publish` holds only this object's own lock, and never waits for the table's.
+    """
+
+    def __init__(self, store: Store, backend: WritableBackend) -> None:
+        self.lock = kernel.Mutex()
+        self._store = store
+        self._backend = backend
+        self._queue = [_Commit(store.header, store.encoded, self._file_names())]
+
+    def _file_names(self) -> set[str]:
+        return {name for files in self._store.file_sets() for name, _ in files.files()}
+
+    @property
+    def is_behind(self) -> bool:
+        return len(self._queue) > 1
+
+    def named_files(self) -> set[str]:
+        """The files that some header needs, and that must stay."""
+        return set().union(*(commit.file_names for commit in self._queue.copy()))
+
+    def enqueue(self, header: Header) -> None:
+        """All that the header names must have been written."""
+        encoded = header.encode()
+        if len(encoded) > MAX_HEADER_BYTES:
+            raise ArgumentError(f"metadata: the header may have 64 MiB, and needs {len(encoded)} B")
+        if encoded != self._queue[-1].encoded:
+            self._backend.end_writes()
+            self._queue.append(_Commit(header, encoded, self._file_names()))
+
+    def publish(self) -> None:
+        """Makes the newest header durable. That also serves whoever queued an earlier one."""
+        self.lock.run(self._publish)
+
+    def _publish(self) -> None:
+        newest = len(self._queue) - 1
+        if newest:
+            commit = self._queue[newest]
+            self._backend.publish(commit.encoded)
+            self._store.header = commit.header
+            self._store.encoded = commit.encoded
+            del self._queue[:newest]

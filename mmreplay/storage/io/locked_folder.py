@@ -1,0 +1,205 @@
+"""Writing and removing the files of a store, in the order that survives a power cut."""
+
+import os
+import weakref
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from mmreplay import kernel
+from mmreplay._util.lock import Lock
+from mmreplay._util.system import explained, is_alarm, sync_file, sync_folder
+from mmreplay.errors import Error, StorageError
+from mmreplay.storage.filesets import FileSet, is_data_file
+from mmreplay.storage.format.header import DRAFT_NAME, HEADER_NAME
+from mmreplay.storage.io import budget
+from mmreplay.storage.io.folder import Folder
+
+MAX_OPEN_FILES = 64
+WRITEBACK_BYTES = 8 << 10
+EARLY_SYNC_BYTES = 8 << 20
+
+_folders: "weakref.WeakValueDictionary[int, LockedFolder]" = weakref.WeakValueDictionary()
+
+
+@dataclass
+class _Unsynced:
+    """A file stays open until it is synced, or else an error in writing it back could be missed."""
+
+    descriptors: dict[str, int] = field(default_factory=dict)
+    has_new_names: bool = False
+
+
+class LockedFolder(Folder):
+    """A failed write can be repeated. A failed sync cannot, because the system may have dropped the
+    pages and would report success next time: from then on, `check` raises and nothing is removed.
+    """
+
+    def __init__(self, lock: Lock, *, durable: bool = True) -> None:
+        super().__init__(lock.folder)
+        self.lock = lock
+        self.created: set[str] = set()
+        self.failure: OSError | None = None
+        self.durable = durable
+        self._unsynced = [_Unsynced()]  # Writes go to the last. The others belong to `publish`.
+        self._draft = _Unsynced()
+        self._has_published = False
+        self._has_background_work = False
+        self._bytes_since_sync = 0
+        _folders[id(self)] = self
+
+    def check(self) -> None:
+        if self.failure:
+            raise StorageError(
+                self.failure.errno,
+                f"{self.path} could not be synced to disk ({self.failure.strerror}), so it takes "
+                "no more writes. Close it and open it again to go on from the last commit.",
+            ) from self.failure
+
+    def take_over(self) -> None:
+        """Makes the files of an earlier writer this one's, to keep or to remove."""
+        if not self._has_published:  # A killed writer may not have synced its last rename.
+            self._sync_names()
+        with explained(f"list {self.path}"):
+            names = os.listdir(self.path)
+        self.created.update(filter(is_data_file, names))
+        self.remove(DRAFT_NAME)
+
+    def can_append_to(self, files: FileSet) -> bool:
+        """Not if the files are shared, or if a killed writer left uncommitted bytes in them.
+
+        Those are never overwritten, because that writer's forked children may still read them.
+        """
+        with explained(f"inspect {files.paths[0]}"):
+            found = [(size, os.stat(f"{self.path}/{name}")) for name, size in files.files()]
+        return all(stat.st_nlink == 1 and stat.st_size <= size for size, stat in found)
+
+    def write(self, name: str, at: int, data: bytes) -> None:
+        unsynced = self._unsynced[-1]
+        if name not in unsynced.descriptors:
+            self._make_room(unsynced)
+            self.created.add(name)
+            unsynced.has_new_names |= at == 0
+        self._write(unsynced, name, at, data)
+        if self.durable and len(data) >= WRITEBACK_BYTES:
+            kernel.start_writeback(unsynced.descriptors[name])
+        self._bytes_since_sync += len(data)
+        if self.durable and self._bytes_since_sync >= EARLY_SYNC_BYTES:
+            self._has_background_work = True
+            self._bytes_since_sync = 0
+            kernel.sync_later(os.path.join(self.path, name))
+
+    def _write(self, unsynced: _Unsynced, name: str, at: int, data: bytes) -> None:
+        self.lock.check()
+        with explained(f"write {os.path.join(self.path, name)}"):
+            if name not in unsynced.descriptors:
+                flags = os.O_WRONLY | (os.O_CREAT if at == 0 else 0)
+                unsynced.descriptors[name] = os.open(self.lock.prefix + name, flags, 0o666)
+                self.lock.check()  # The path may have changed its meaning just before the open.
+            view = memoryview(data)
+            while view:
+                written = os.pwrite(unsynced.descriptors[name], view, at)
+                view = view[written:]
+                at += written
+
+    def _make_room(self, unsynced: _Unsynced) -> None:
+        """Syncs the oldest files, if this folder or the whole process has too many open."""
+        folders = [folder for ref in _folders.valuerefs() if (folder := ref())]
+        in_all = sum(len(u.descriptors) for folder in folders for u in folder._unsynced.copy())
+        most = budget.most_descriptors()
+        own = len(unsynced.descriptors)
+        if in_all >= most or own >= min(MAX_OPEN_FILES, most // max(len(folders), 1)):
+            self._sync_files(unsynced, list(unsynced.descriptors)[: own // 4 + 1])
+
+    def link(self, source: str, name: str, *, is_durable: bool) -> bool:
+        """False where a hard link cannot be made, so that the caller copies instead."""
+        self.lock.check()
+        self.created.add(name)
+        self._unsynced[-1].has_new_names = True
+        try:
+            os.link(source, self.lock.prefix + name)
+        except OSError:
+            return False
+        if not is_durable:
+            self.write(name, 0, b"")  # This puts it among the files to sync.
+        return True
+
+    def end_writes(self) -> None:
+        self._unsynced.append(_Unsynced())
+
+    def sync_ended_writes(self) -> None:
+        ended = self._unsynced[:-1]
+        for unsynced in ended:
+            self._sync_files(unsynced, list(unsynced.descriptors))
+        if any(unsynced.has_new_names for unsynced in ended):
+            self._sync_names()
+        del self._unsynced[: len(ended)]
+
+    def publish(self, header: bytes) -> None:
+        self.sync_ended_writes()
+        self._remove(self._draft, DRAFT_NAME)
+        self._write(self._draft, DRAFT_NAME, 0, header)
+        self._sync_files(self._draft, [DRAFT_NAME])
+        target = os.path.join(self.path, HEADER_NAME)
+        self.lock.check()
+        with explained(f"replace {target}"):
+            os.rename(self.lock.prefix + DRAFT_NAME, target)
+        self._sync_names()
+        self._has_published = True
+
+    def remove(self, name: str) -> None:
+        self._remove(self._unsynced[-1], name)
+
+    def _remove(self, unsynced: _Unsynced, name: str) -> None:
+        self.check()
+        self.lock.check()
+        if name in unsynced.descriptors:
+            os.close(unsynced.descriptors.pop(name))
+        with suppress(OSError):
+            with suppress(FileNotFoundError):
+                os.unlink(self.lock.prefix + name)
+            self.created.discard(name)
+
+    def remove_all(self, names: Collection[str]) -> None:
+        """The names go at once, and the space by the time of `close`."""
+
+        def remove() -> None:
+            for name in names:
+                self.remove(name)
+
+        self._has_background_work |= bool(names)
+        kernel.while_holding((os.path.join(self.path, name) for name in names), remove)
+
+    def close(self) -> None:
+        _folders.pop(id(self), None)
+        for unsynced in (*self._unsynced, self._draft):
+            while unsynced.descriptors:
+                with suppress(OSError, KeyError):  # A signal handler's `close` may take the last.
+                    os.close(unsynced.descriptors.popitem()[1])
+        if self._has_background_work:
+            kernel.wait_for_background()
+
+    def _sync_files(self, unsynced: _Unsynced, names: list[str]) -> None:
+        for name in names if self.durable else ():
+            kernel.start_writeback(unsynced.descriptors[name])  # The disk then takes all at once.
+        for name in names:
+            with self._syncing():
+                if self.durable:
+                    sync_file(unsynced.descriptors[name])
+                os.close(unsynced.descriptors.pop(name))
+
+    def _sync_names(self) -> None:
+        with self._syncing():
+            if self.durable:
+                sync_folder(self.path)
+
+    @contextmanager
+    def _syncing(self) -> Iterator[None]:
+        self.check()
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, Error) or is_alarm(error):
+                raise
+            self.failure = error
+            self.check()

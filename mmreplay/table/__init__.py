@@ -1,0 +1,20 @@
+"""One open store. Whatever is above this package reaches storage and the kernel only through it."""
+
+from mmreplay.kernel import Mutex, crc32c
+from mmreplay.kernel import Tree as SumTree
+from mmreplay.storage.columns import Columns
+from mmreplay.storage.columns.encoded import concatenated
+from mmreplay.storage.format.header import Settings
+from mmreplay.storage.io.folder import has_store
+from mmreplay.table.table import Table
+
+__all__ = [
+    "Columns",
+    "Mutex",
+    "Settings",
+    "SumTree",
+    "Table",
+    "concatenated",
+    "crc32c",
+    "has_store",
+]

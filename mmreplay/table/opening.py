@@ -1,0 +1,177 @@
+"""Creating, resuming or reading a store under the caller's options."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from mmreplay import schema as schemas
+from mmreplay._util import state
+from mmreplay._util.lock import Lock
+from mmreplay._util.state import Seed
+from mmreplay._util.system import explained
+from mmreplay._util.values import real_number, whole_number
+from mmreplay.errors import ArgumentError, warn
+from mmreplay.sampling import samplers
+from mmreplay.storage import snapshot
+from mmreplay.storage.columns import codecs, stacks
+from mmreplay.storage.columns.layouts import check_codecs
+from mmreplay.storage.format.header import Settings
+from mmreplay.storage.io.claim import claim
+from mmreplay.storage.io.folder import Folder, has_store
+from mmreplay.storage.io.locked_folder import LockedFolder
+from mmreplay.storage.store import Store
+from mmreplay.storage.writer import Writer
+from mmreplay.table.state import State
+from mmreplay.table.table import Table
+
+
+class Options:
+    """What the caller asked for, checked. None and "auto" leave a stored setting as it is."""
+
+    def __init__(
+        self,
+        *,
+        capacity: object = None,
+        schema: object = None,
+        stack: object = "auto",
+        codec: object = "auto",
+        sampler: object = None,
+        threads: object = 4,
+        commit_every: object = None,
+    ) -> None:
+        self.capacity = None if capacity is None else whole_number(capacity, "capacity", 1)
+        self.declared = None if schema is None else schemas.declare(schema)
+        self.stack = stacks.declare(stack)
+        self.codec = codecs.declare(codec)
+        self.sampler = None if sampler is None else samplers.checked(sampler)
+        self.threads = whole_number(threads, "threads", 1, 64)
+        self.commit_every = (
+            None if commit_every is None else real_number(commit_every, "commit_every", 0.0)
+        )
+
+    def check(self, stored: Settings) -> None:
+        columns = stored.columns
+        if columns.schema is not None:
+            schemas.check_declared(self.declared or {}, columns.schema)
+            stacks.declared_stacks(self.stack, columns.observed)
+            check_codecs(self.codec, columns)
+
+    def applied_to(self, stored: Settings) -> Settings:
+        self.check(stored)
+        has_schema = stored.columns.schema is not None
+        return replace(
+            stored,
+            declared=stored.declared if has_schema or self.declared is None else self.declared,
+            capacity=self.capacity or stored.capacity,
+            stack=stored.stack if has_schema and self.stack == "auto" else self.stack,
+            codec=stored.codec if self.codec == "auto" else self.codec,
+        )
+
+
+def open_reader(path: str, options: Options, seed: Seed = None) -> Table:
+    store = Store.open(Folder(path), options.threads)
+    table = Table(store, State.of(store, options.sampler), state.new_generator(seed))
+    options.check(store.settings)
+    capacity = store.settings.capacity
+    if options.capacity not in (None, capacity):
+        raise ArgumentError(
+            f"capacity: {path} has {capacity}; a reader cannot make it {options.capacity}"
+        )
+    return table
+
+
+def open_staged(stage: Lock, options: Options) -> Table:
+    """A new store in a stage, whose lock it leaves be. It commits only when it is closed."""
+    folder = LockedFolder(stage)
+    store = Store(folder, options.threads)
+    store.settings = options.applied_to(store.settings)
+    writer = Writer(store, folder, None)
+    return Table(store, State.of(store, options.sampler), state.new_generator(None), writer)
+
+
+def open_writer(
+    path: str | None, options: Options, seed: Seed, restore: str | None, *, must_create: bool
+) -> Table:
+    """Without a path, the store is temporary."""
+    rng = state.new_generator(seed)
+    source = None
+    if restore is not None:  # All that could refuse it comes before anything is dropped.
+        source = Store.open(Folder(restore))
+        options.check(source.settings)
+        state.generator_from_json(source.header.state.get("generator"), source.path)
+    if path is not None:
+        return _open_writer(Lock(path), options, rng, source, must_create=must_create)
+
+    import tempfile
+
+    with explained("create a temporary store"):
+        lock = Lock(os.path.realpath(tempfile.mkdtemp(prefix="mmreplay-")))
+    try:
+        return _open_writer(lock, options, rng, source, must_create=True, is_temporary=True)
+    except BaseException:
+        _remove(lock)
+        raise
+
+
+def _remove(lock: Lock) -> None:
+    import shutil
+
+    lock.release()
+    if not lock.is_inherited:
+        shutil.rmtree(lock.folder, ignore_errors=True)
+
+
+def _open_writer(
+    lock: Lock,
+    options: Options,
+    rng: "np.random.Generator",
+    source: Store | None,
+    *,
+    must_create: bool,
+    is_temporary: bool = False,
+) -> Table:
+    path = lock.folder
+    is_restored = source is not None
+    if source is not None:
+        _warn_of_dropped_rows(source, options.capacity)
+    if source is not None and not os.path.lexists(path):
+        snapshot.snapshot(source, path)
+        source = None
+        must_create = False
+
+    def resume(folder: LockedFolder) -> Table:
+        if source is not None and not os.path.samefile(source.path, path):
+            snapshot.restore(source, folder)
+        store = Store(folder, options.threads)
+        generator = rng
+        if has_store(path):
+            store = Store.open(folder, options.threads)
+            generator = state.generator_from_json(store.header.state.get("generator"), path)
+        store.settings = options.applied_to(store.settings)
+        if not is_restored:
+            _warn_of_dropped_rows(store, options.capacity)
+        writer = Writer(store, folder, options.commit_every)
+        if store.encoded:
+            writer.recover(folder)
+        else:
+            sampler = samplers.to_json(options.sampler or samplers.Uniform())
+            writer.commit({"generator": state.generator_to_json(generator), "sampler": sampler})
+        release = partial(_remove, lock) if is_temporary else lock.release
+        return Table(store, State.of(store, options.sampler), generator, writer, release)
+
+    replacing = source is not None
+    return claim(
+        lock, resume, must_create=must_create, replacing=replacing, durable=not is_temporary
+    )
+
+
+def _warn_of_dropped_rows(store: Store, capacity: int | None) -> None:
+    """This comes before the drop, so nothing is lost where warnings are errors."""
+    held = store.log.stop - store.log.start
+    if capacity is not None and held > capacity:
+        warn(
+            f"capacity={capacity} drops the oldest {held - capacity} of the {held} transitions in "
+            f"{store.path}. Leave `capacity` out to keep the stored one."
+        )
