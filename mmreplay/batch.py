@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,9 @@ class Batch:
         return batch_html(f"Batch of {len(self):,}", arrays, self.ids.ndim)
 
 
+_fields_of = attrgetter(*Batch.__slots__)
+
+
 def first_ids(ids: Any, is_for_mix: bool = False) -> Any:
     """The ids that bear the priorities of a batch; anything else as it is."""
     if not isinstance(ids, Batch):
@@ -94,14 +98,22 @@ def first_ids(ids: Any, is_for_mix: bool = False) -> Any:
 
 def mapped(batch: Batch, change: Callable[[Any], Any], kind: type[Batch] = Batch) -> Batch:
     """A batch with `change(array)` for each array."""
-    parts = tuple(getattr(batch, name) for name in Batch.__slots__)
-    return kind(*map_leaves(parts, lambda array: None if array is None else change(array)))
+    return kind(
+        *map_leaves(_fields_of(batch), lambda array: None if array is None else change(array))
+    )
 
 
 def merged(parts: Sequence[Batch], merge: Callable[[list[Array]], Array]) -> Batch:
     """A batch with `merge(arrays)` for each set of arrays that have the same place in the parts."""
-    trees = [tuple(getattr(part, name) for name in Batch.__slots__) for part in parts]
-    return Batch(*merge_trees(trees, lambda arrays: None if arrays[0] is None else merge(arrays)))
+    fields = zip(*map(_fields_of, parts), strict=True)
+
+    def merge_present(arrays: list[Any]) -> Array | None:
+        return None if arrays[0] is None else merge(arrays)
+
+    values: list[Any] = [
+        None if same[0] is None else merge_trees(same, merge_present) for same in fields
+    ]
+    return Batch(*values)
 
 
 def joined(parts: list[Any], join: Callable[[list[Any]], Any] = np.concatenate) -> Any:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
 from mmreplay._util.tree import map_leaves
 from mmreplay._util.values import Array, Flags, Ids, Nested
 from mmreplay.batch import Batch
-from mmreplay.schema import FIELDS, Schema, Tree, match
+from mmreplay.schema import FIELDS, Leaf, Schema, Tree, match
 
 
 class Boundary(IntEnum):
@@ -69,7 +70,7 @@ class Transitions:
         return replace(self, **map_leaves(arrays, lambda array: array[which]))
 
     def kept_rows(self) -> Ids:
-        return np.arange(len(self)) if self.mask is None else np.flatnonzero(self.mask)
+        return np.arange(len(self.boundaries)) if self.mask is None else np.flatnonzero(self.mask)
 
     def fields(self) -> dict[str, Nested]:
         extras = {} if self.extras is None else self.extras
@@ -77,21 +78,29 @@ class Transitions:
 
     def converted(self, schema: Schema) -> "Transitions":
         """The same rows, as arrays that are nested, shaped and typed as the schema says."""
-        leading = () if self.is_single else (len(self),)
+        leading = () if self.is_single else (len(self.boundaries),)
 
-        def convert(tree: Tree, value: object, name: str, needed: Flags | None) -> Nested:
-            prefix = "next_" if name == "next_obs" else ""
-            arrays = {
-                leaf.name: leaf.convert(part, leading, needed, prefix)
-                for leaf, part in match(tree, value, name)
-            }
-            axis = None if self.is_single else ...
-            nested: Nested = map_leaves(tree, lambda leaf: arrays[leaf.name][axis])
-            return nested
+        def convert(tree: Tree, value: object, name: str, needed: Flags | None) -> Any:
+            if isinstance(tree, Leaf):
+                array = tree.convert(value, leading, needed, "next_" if name == "next_obs" else "")
+                return array if leading else array[None]
+            parts = match(tree, value, name)
+            arrays = {leaf.name: convert(leaf, part, name, needed) for leaf, part in parts}
+            return map_leaves(tree, lambda leaf: arrays[leaf.name])
 
-        fields = {k: convert(schema[k], value, k, self.mask) for k, value in self.fields().items()}
+        mask = self.mask
+        has_extras = self.extras is not None or schema["extras"]
+        rows = Transitions(**vars(self))
+        rows.is_single = False
+        rows.obs = convert(schema["obs"], self.obs, "obs", mask)
+        rows.action = convert(schema["action"], self.action, "action", mask)
+        rows.reward = convert(schema["reward"], self.reward, "reward", mask)
+        if has_extras:
+            rows.extras = convert(schema["extras"], self.fields()["extras"], "extras", mask)
         if self.next_obs is not None:
-            needed = self.has_next_obs if self.mask is None else self.has_next_obs & self.mask
-            unless_all = None if needed.all() else needed
-            fields["next_obs"] = convert(schema["obs"], self.next_obs, "next_obs", unless_all)
-        return replace(self, is_single=False, **fields)  # type: ignore[arg-type]
+            needed = self.has_next_obs if mask is None else self.has_next_obs & mask
+            is_all = np.count_nonzero(needed) == len(needed)
+            rows.next_obs = convert(
+                schema["obs"], self.next_obs, "next_obs", None if is_all else needed
+            )
+        return rows

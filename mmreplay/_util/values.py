@@ -21,6 +21,7 @@ PathLike = str | os.PathLike[str]
 NUMERIC_KINDS = "biufc"
 MAX_ID = 2**62 - 1
 _INT64 = np.dtype(np.int64)
+_BOOL = np.dtype(bool)
 _PLAIN_NUMBERS = frozenset({bool, int, float})
 MAX_LIST_NESTING = 64
 MAX_FLOAT32 = float(np.finfo(np.float32).max)
@@ -85,7 +86,9 @@ def cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
 
 def as_flags(value: Any, count: int | None, name: str) -> NDArray[np.bool_]:
     """One bool for each of `count` rows, also as a column; or one bool. False stands for all."""
-    flags = cast(as_array(value, name), np.dtype(bool), name)
+    if value is False or (value is True and count is None):
+        return np.array([value]) if count is None else np.zeros(count, bool)
+    flags = cast(as_array(value, name), _BOOL, name)
     if count is not None and flags.ndim == 0 and (count == 1 or not flags):
         return np.full(count, flags)
     expected = () if count is None else (count,)

@@ -265,11 +265,14 @@ class Appender:
         nexts: list[_Array | None],
         rows: _Ids,
         streams: _Ids,
-        flags: NDArray[np.uint8],
+        flags: _Flags,
         first: NDArray[np.int8],
         position: int,
     ) -> int:
-        """Appends `rows[position:]` until rollover is due, and returns the position reached."""
+        """Appends `rows[position:]` until rollover is due, and returns the position reached.
+
+        The three rows of `flags` are terminated, truncated and has_next_obs.
+        """
 
 def as_priorities(wide: NDArray[np.float64]) -> NDArray[np.float32]:
     """Flat and narrowed. The first value that cannot be a priority is raised in a ValueError."""

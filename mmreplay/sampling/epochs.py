@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 BLOCK_ROWS = 1 << 16
-PIECE_ROWS = 1 << 12  # So many ids are checked for eligibility at a time.
+PIECE_ROWS = 1 << 14  # So many ids are checked for eligibility at a time.
 FEISTEL_ROUNDS = 6
 
 

@@ -17,6 +17,8 @@ from mmreplay.table.access import FastAppend
 from mmreplay.table.priorities import checked_priorities
 from mmreplay.transitions import Boundary, Transitions
 
+_UNKNOWN = np.array([Boundary.UNKNOWN], np.int8)
+
 
 class _Destination(Protocol):
     lock: Mutex
@@ -139,7 +141,7 @@ def transitions_of(
 ) -> Transitions:
     """`step` has the first six arguments of `add`: `count` of each, or a single one for None."""
     obs, action, reward, next_obs, terminated, truncated = step
-    known = np.full(1 if count is None else count, next_obs is not None)
+    known = np.array([next_obs is not None]).repeat(1 if count is None else count)
     if has_next_obs is not None:
         known = as_flags(has_next_obs, count, "has_next_obs")
         if next_obs is None and known.any():
@@ -164,7 +166,7 @@ def _boundaries(first: object, count: int | None) -> Array:
     """True is Boundary.EPISODE_START, and False is Boundary.NO_START."""
     rows = 1 if count is None else count
     if first is None:
-        return np.full(rows, -1, np.int8)  # Boundary.UNKNOWN, which NumPy is slow to convert.
+        return _UNKNOWN.repeat(rows)
     if count is not None and isinstance(first, list | tuple) and any(f is None for f in first):
         stated = as_flags([False if f is None else f for f in first], count, "first")
         return np.where([f is None for f in first], Boundary.UNKNOWN, stated).astype(np.int8)

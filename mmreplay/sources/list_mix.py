@@ -41,7 +41,7 @@ class ListMix(Mix):
 
     def _draw(self, request: Request, rng: "np.random.Generator | None") -> Batch:
         whole_number(request.count, "batch_size", 1)
-        sizes = np.array([len(ids) for ids in self._held()])
+        sizes = np.array([len(table.ids) for table in self._tables()])
         self._shared_schema()
         if not sizes.any():
             raise EmptyError("cannot sample: every store of the mix is empty")

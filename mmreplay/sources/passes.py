@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmreplay._util.values import Ids
-from mmreplay.batch import Batch
+from mmreplay._util.values import Flags, Ids
+from mmreplay.batch import Batch, joined
 from mmreplay.errors import NotHeldError
 from mmreplay.sampling import epochs
 from mmreplay.sampling.request import Request
@@ -30,6 +30,17 @@ class PassOptions:
     rng: "np.random.Generator | None"
     ranges: list[range] | None  # Each store's ids. None stands for those held when a pass begins.
     part: tuple[int, int]
+
+
+@dataclass(slots=True)
+class _Rows:
+    """Rows as the source names them."""
+
+    ids: Ids
+    stores: Ids | None
+
+    def part(self, which: slice | Flags) -> "_Rows":
+        return _Rows(self.ids[which], None if self.stores is None else self.stores[which])
 
 
 def batches_of_passes(source: "Source", options: PassOptions) -> Iterator[Batch]:
@@ -52,25 +63,25 @@ def _one_pass(source: "Source", options: PassOptions) -> Iterator[Batch]:
     with lock:
         order = epochs.blocks(sum(map(len, ranges)), rng if options.shuffle else None)
 
-    def named(places: Ids) -> tuple[Ids, Ids | None]:
-        return source._name(*rows_at(ranges, places))
+    def eligible(ids: Ids, stores: Ids | None) -> _Rows:
+        kept = source._route(partial(Table.eligible, request=request), ids, stores)
+        return _Rows(ids, stores).part(kept)
 
-    def eligible(places: Ids) -> Ids:
-        kept: Ids = places[source._route(partial(Table.eligible, request=request), *named(places))]
-        return kept
-
-    waiting = np.empty(0, np.int64)
+    get = partial(Table.get, request=request)
+    waiting = _Rows(*source._name(*rows_at(ranges, np.empty(0, np.int64))))
     for places in chain(epochs.shares(order, request.count, options.part), [None]):
         if places is not None:
-            waiting = np.append(waiting, eligible(places))
-        while len(waiting) >= (options.least if places is None else request.count):
+            more = eligible(*source._name(*rows_at(ranges, places)))
+            waiting = _Rows(*joined([(rows.ids, rows.stores) for rows in (waiting, more)]))
+        while len(waiting.ids) >= (options.least if places is None else request.count):
+            first = waiting.part(slice(request.count))
             try:
-                batch = source._get(request, *named(waiting[: request.count]))
+                batch = source._route(get, first.ids, first.stores)
             except NotHeldError:
-                before = len(waiting)
-                waiting = eligible(waiting)
-                if len(waiting) == before:
+                before = len(waiting.ids)
+                waiting = eligible(waiting.ids, waiting.stores)
+                if len(waiting.ids) == before:
                     raise
             else:
-                waiting = waiting[request.count :]
+                waiting = waiting.part(slice(request.count, None))
                 yield batch

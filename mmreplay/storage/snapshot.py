@@ -87,15 +87,11 @@ def _transfer(store: Store, folder: LockedFolder, *, is_durable: bool) -> bytes:
 def _link(
     home: str, source: FileSet, target: SetInfo, folder: LockedFolder, *, is_durable: bool
 ) -> bool:
-    done: list[str] = []
-    for (name, _), inode in zip(source.files(), source.inodes(), strict=True):
-        done.append(name.replace(source.name, target.name))
-        path = f"{home}/{name}"
-        if not (_has_inode(path, inode) and folder.link(path, done[-1], is_durable=is_durable)):
-            for link in done:
-                folder.remove(link)
-            return False
-    return True
+    sources = {
+        name.replace(source.name, target.name): f"{home}/{name}" for name, _ in source.files()
+    }
+    are_in_place = all(map(_has_inode, sources.values(), source.inodes()))
+    return are_in_place and folder.link_all(sources, is_durable=is_durable)
 
 
 def _has_inode(path: str, inode: int) -> bool:

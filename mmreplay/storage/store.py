@@ -70,11 +70,11 @@ class Store:
 
     def pin(self, mutable: Iterable[Leaf] = ()) -> Pin:
         """Of the mutable leaves, only those given can be read from it."""
-        pin = Pin(self.log.pin(), self.settings.columns, self.path, self.threads, {})
+        write_backs = {}
         for leaf in mutable:
             if pieces := self.journals.get(leaf.name):
-                pin.write_backs[leaf.name] = self.write_backs(leaf).pin(pieces)
-        return pin
+                write_backs[leaf.name] = self.write_backs(leaf).pin(pieces)
+        return Pin(self.log.pin(), self.settings.columns, self.path, self.threads, write_backs)
 
     def twin(self) -> "Store":
         """A store that shows the same, for use under another lock. This one must have no writer."""

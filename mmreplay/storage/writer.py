@@ -123,12 +123,13 @@ class Writer:
         if not len(kept):
             return
         self.adopt(columns)
-        arrays = list(leaves((rows.obs, rows.action, rows.reward, rows.extras)))
+        arrays = [*leaves(rows.obs), *leaves(rows.action), rows.reward, *leaves(rows.extras or ())]
         next_arrays = [] if rows.next_obs is None else list(leaves(rows.next_obs))
         values = [arrays[place] for place in self._places]
         nexts = [next_arrays[place] if place < len(next_arrays) else None for place in self._places]
-        flags = rows.has_next_obs * np.uint8(4) | rows.truncated * np.uint8(2) | rows.terminated
-        streams = np.full(len(rows), rows.streams, np.int64)
+        flags = np.array((rows.terminated, rows.truncated, rows.has_next_obs), bool)
+        streams = np.empty(len(rows.boundaries), np.int64)
+        streams[:] = rows.streams
         boundaries = np.ascontiguousarray(rows.boundaries, np.int8)
         position = 0
         can_write = True

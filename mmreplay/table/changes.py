@@ -28,7 +28,7 @@ def append(writer: Writer, priorities: Priorities, rows: Transitions, columns: C
 
     def prioritize() -> None:
         stored = given[: store.log.stop - first]
-        places = np.flatnonzero(~np.isnan(stored))
+        (places,) = (stored >= 0).nonzero()  # A NaN is no priority.
         priorities.update(store, first + places, stored[places], own=False)
 
     try:

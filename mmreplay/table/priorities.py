@@ -27,8 +27,11 @@ def checked_priorities(
     priorities: object, shape: tuple[int, ...], name: str
 ) -> NDArray[np.float32]:
     """A flat array for ids of `shape`. One number stands for all, and (B, 1) for (B,)."""
-    array = priorities if type(priorities) is np.ndarray else None
-    if array is None or array.dtype.kind != "f":
+    if type(priorities) is np.ndarray and priorities.dtype.kind == "f":
+        array = priorities
+    elif isinstance(priorities, float) and shape == (1,):
+        array = np.array([priorities])
+    else:
         array = as_array(priorities, name)
     if array.shape != shape:
         if array.ndim and array.shape != (*shape, 1):

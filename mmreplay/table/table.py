@@ -83,9 +83,11 @@ class Table(Access):
             return work(*arguments)
 
     def get(self, ids: object, request: Request) -> Batch:
-        return self.read(
-            lambda pin: read(pin, queries.held(pin, ids), request), fields=request.view.fields
-        )
+        return self._despite_eviction(self._get, ids, request)
+
+    def _get(self, ids: object, request: Request) -> Batch:
+        pin = self.pin(request.view.fields)
+        return read(pin, queries.held(pin, ids), request)
 
     def sample(self, request: Request, rng: "np.random.Generator | None") -> Batch:
         return self._despite_eviction(self._sample, request, rng)

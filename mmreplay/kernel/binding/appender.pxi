@@ -187,12 +187,13 @@ cdef class Appender:
             self.row.values[i] = self.arrays[i].base + row * self.arrays[i].stride if self.arrays[i].base else NULL
 
     def add_rows(self, list values, list nexts, const int64_t[::1] rows, const int64_t[::1] streams,
-                 const uint8_t[::1] flags, const int8_t[::1] first, Py_ssize_t position):
+                 const cnp.npy_bool[:, ::1] flags, const int8_t[::1] first, Py_ssize_t position):
         cdef size_t i, count = self.log.c.n_fixed_columns + self.log.c.n_frame_columns
-        cdef Py_ssize_t row, n = flags.shape[0]
+        cdef Py_ssize_t row, n = flags.shape[1]
         cdef size_t width, n_fixed_columns = self.log.c.n_fixed_columns
         cdef bint sound = len(values) == len(nexts) == <Py_ssize_t> count and streams.shape[0] == first.shape[0] == n
         cdef bint has_nexts = True, follows = False
+        sound = sound and flags.shape[0] == 3
         for i in range(count if sound else 0):
             width = self.log.c.widths[i] if i < n_fixed_columns else self.log.c.observation_sizes[i - n_fixed_columns]
             self.arrays[i] = rows_of(values[i], n, width)
@@ -202,18 +203,22 @@ cdef class Appender:
             while sound and position < rows.shape[0] and not self.needs_rollover():
                 row = rows[position]
                 sound = 0 <= row < n and 0 <= streams[row] < MM_STREAMS
-                sound = sound and (has_nexts or not flags[row] & MM_HAS_NEXT)
+                sound = sound and (has_nexts or not flags[2, row])
                 if not sound:
                     break
                 memcpy(self.row.nexts + count, self.row.nexts, count * sizeof(void *))
                 follows = follows and self.row.stream == streams[row]
                 self.row.lasts = self.row.nexts + count + n_fixed_columns if follows else NULL
                 self.point_at(row)
-                self.row.stream, self.row.flags, self.row.first = streams[row], flags[row], first[row]
+                self.row.stream = streams[row]
+                self.row.first = first[row]
+                self.row.flags = (flags[0, row] != 0) * MM_TERMINATED | (flags[1, row] != 0) * MM_TRUNCATED
+                self.row.flags |= (flags[2, row] != 0) * MM_HAS_NEXT
                 if not self.append():
                     with gil:
                         raise MemoryError
-                position, follows = position + 1, flags[row] & MM_HAS_NEXT
+                position += 1
+                follows = flags[2, row]
         if not sound:
             raise ValueError("the rows do not fit the log")
         self.raise_packer_error()

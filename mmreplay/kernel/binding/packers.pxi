@@ -1,6 +1,18 @@
 # The way from the C code to a codec's packer, which is a Python object. What a packer raises waits
 # in the log until the C code has returned.
 
+cdef extern from *:
+    """
+    /* A decoding thread would otherwise make and free a thread state for each frame. */
+    static void mm_keep_thread_state(void) {
+        static _Thread_local bool is_kept;
+        if (!is_kept) PyGILState_Ensure();
+        is_kept = true;
+    }
+    """
+    void mm_keep_thread_state()
+
+
 cdef size_t pack_frame(
     mm_log *log, void *packer, const uint8_t *frame, size_t size, uint8_t *out, size_t limit
 ) noexcept with gil:
@@ -19,6 +31,7 @@ cdef bint unpack_frame(
     mm_log *log, void *packer, const uint8_t *record, size_t record_size, uint8_t *frame, size_t size
 ) noexcept with gil:
     cdef bytes unpacked
+    mm_keep_thread_state()
     try:
         unpacked = (<object> packer).unpack(PyBytes_FromStringAndSize(<const char *> record, record_size))
         if <size_t> len(unpacked) == size:

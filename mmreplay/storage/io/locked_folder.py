@@ -111,16 +111,19 @@ class LockedFolder(Folder):
         if in_all >= most or own >= min(MAX_OPEN_FILES, most // max(len(folders), 1)):
             self._sync_files(unsynced, list(unsynced.descriptors)[: own // 4 + 1])
 
-    def link(self, source: str, name: str, *, is_durable: bool) -> bool:
-        """False where a hard link cannot be made, so that the caller copies instead."""
+    def link_all(self, sources: dict[str, str], *, is_durable: bool) -> bool:
+        """Links each name to its source. If one fails, none is linked, and the caller copies."""
         self.lock.check()
-        self.created.add(name)
+        self.created.update(sources)
         self._unsynced[-1].has_new_names = True
         try:
-            os.link(source, self.lock.prefix + name)
+            for name, source in sources.items():
+                os.link(source, self.lock.prefix + name)
         except OSError:
+            for name in sources:
+                self.remove(name)
             return False
-        if not is_durable:
+        for name in () if is_durable else sources:
             self.write(name, 0, b"")  # This puts it among the files to sync.
         return True
 
