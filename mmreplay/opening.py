@@ -45,7 +45,7 @@ def open(
     folder = None if path is None else absolute_path(path)
     if mode != "r":
         source = None if restore is None else absolute_path(restore, "restore")
-        return Replay(open_writer(folder, options, seed, source, must_create=mode == "x"))
+        return open_writer(folder, options, seed, source, Replay, must_create=mode == "x")
     if folder is None:
         raise CastError('path: mode="r" needs the path of a store, got None')
     if restore is not None:

@@ -1,5 +1,6 @@
 """A table of the runs that a store holds, made from its flags and rewards alone."""
 
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -29,9 +30,8 @@ def runs_of(pin: Pin, known: Runs | None = None, advance: Advance = unwatched) -
             first = log.offsets(last, np.array([-behind]))
             ids = log.windows(first, behind + 1, sequence=True)[0][0]
             pieces.append(_pieces(pin, ids))
-    for segment in log.segments:
-        stop = min(segment.first + segment.rows, log.stop)
-        for at in range(max(start, segment.first), stop, CHUNK_ROWS):
+    for first, stop in pairwise([*log.segment_firsts(), log.stop]):
+        for at in range(max(start, first), stop, CHUNK_ROWS):
             ids = np.arange(at, min(at + CHUNK_ROWS, stop))
             pieces.append(_pieces(pin, ids))
             advance(len(ids))

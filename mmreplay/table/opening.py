@@ -1,8 +1,10 @@
 """Creating, resuming or reading a store under the caller's options."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,6 +27,8 @@ from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
 from mmreplay.table.state import State
 from mmreplay.table.table import Table
+
+Wrapped = TypeVar("Wrapped")
 
 
 class Options:
@@ -92,9 +96,15 @@ def open_staged(stage: Lock, options: Options) -> Table:
 
 
 def open_writer(
-    path: str | None, options: Options, seed: Seed, restore: str | None, *, must_create: bool
-) -> Table:
-    """Without a path, the store is temporary."""
+    path: str | None,
+    options: Options,
+    seed: Seed,
+    restore: str | None,
+    wrap: Callable[[Table], Wrapped],
+    *,
+    must_create: bool,
+) -> Wrapped:
+    """Without a path, the store is temporary. If Ctrl-C comes during `wrap`, it is unlocked too."""
     rng = state.new_generator(seed)
     source = None
     if restore is not None:  # All that could refuse it comes before anything is dropped.
@@ -102,14 +112,14 @@ def open_writer(
         options.check(source.settings)
         state.generator_from_json(source.header.state.get("generator"), source.path)
     if path is not None:
-        return _open_writer(Lock(path), options, rng, source, must_create=must_create)
+        return _open_writer(Lock(path), options, rng, source, wrap, must_create=must_create)
 
     import tempfile
 
     with explained("create a temporary store"):
         lock = Lock(os.path.realpath(tempfile.mkdtemp(prefix="mmreplay-")))
     try:
-        return _open_writer(lock, options, rng, source, must_create=True, is_temporary=True)
+        return _open_writer(lock, options, rng, source, wrap, must_create=True, is_temporary=True)
     except BaseException:
         _remove(lock)
         raise
@@ -128,10 +138,11 @@ def _open_writer(
     options: Options,
     rng: "np.random.Generator",
     source: Store | None,
+    wrap: Callable[[Table], Wrapped],
     *,
     must_create: bool,
     is_temporary: bool = False,
-) -> Table:
+) -> Wrapped:
     path = lock.folder
     is_restored = source is not None
     if source is not None:
@@ -141,7 +152,7 @@ def _open_writer(
         source = None
         must_create = False
 
-    def resume(folder: LockedFolder) -> Table:
+    def resume(folder: LockedFolder) -> Wrapped:
         if source is not None and not os.path.samefile(source.path, path):
             snapshot.restore(source, folder)
         store = Store(folder, options.threads)
@@ -159,7 +170,7 @@ def _open_writer(
             sampler = samplers.to_json(options.sampler or samplers.Uniform())
             writer.commit({"generator": state.generator_to_json(generator), "sampler": sampler})
         release = partial(_remove, lock) if is_temporary else lock.release
-        return Table(store, State.of(store, options.sampler), generator, writer, release)
+        return wrap(Table(store, State.of(store, options.sampler), generator, writer, release))
 
     replacing = source is not None
     return claim(

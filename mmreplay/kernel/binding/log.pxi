@@ -158,6 +158,9 @@ cdef class Log:
         self.index_memory = memory
         self.segments = segments
 
+    def segment_firsts(self):
+        return [self.c.firsts[index] for index in range(self.c.n_segments)]
+
     def stream_states(self):
         return PyBytes_FromStringAndSize(<char *> self.c.stream_states, self.c.n_streams * sizeof(mm_stream_state))
 
