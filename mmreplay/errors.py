@@ -96,7 +96,9 @@ def needs(requirement: str) -> Iterator[None]:
 
 def warn(message: str) -> None:
     """A RuntimeWarning, blamed on the first caller outside this package."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("mmreplay."):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)

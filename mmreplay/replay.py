@@ -35,9 +35,13 @@ class Replay(Adding, Source):
         A batch can stand for its ids, and one of sequences for their first.
         """
         rows = as_ids(first_ids(ids))
-        samplers.require_priorities(self._table.sampler, "update_priorities")
+        self._require_priorities("update_priorities")
         values = checked_priorities(priorities, rows.shape, "priorities")
         self._table.update_priorities(rows, values)
+
+    def _require_priorities(self, needed_by: str) -> None:
+        if not self._table.closed:  # Otherwise the call itself says that it is closed.
+            samplers.require_priorities(self._table.sampler, needed_by)
 
     def update_extras(self, ids: ArrayLike, values: Mapping[str, object]) -> None:
         """Writes back extras that were declared mutable. Ids are as in `update_priorities`."""
@@ -70,7 +74,7 @@ class Replay(Adding, Source):
     @property
     def total_mass(self) -> float:
         """The sum of the masses of all transitions held."""
-        samplers.require_priorities(self.sampler, "total_mass")
+        self._require_priorities("total_mass")
         return self._table.mass().total
 
     @property

@@ -149,3 +149,10 @@ def test_a_folder_is_drawn_as_one_store_whatever_its_stores_cannot_give(new, tmp
     for options in ({"length": 3, "replace": False}, {"length": 31}):
         with pytest.raises(mmreplay.EmptyError):
             pool.sample_sequences(30, **options)
+
+
+def test_columns_of_a_mix_follow_its_batches(stores):
+    for mix in (mmreplay.mix(stores), mmreplay.mix(stores[::-1])):
+        assert {key: len(values) for key, values in mix.column("extras").items()} == {"both": 40}
+        batch = mix.sample_sequences(5, 3)
+        assert (mix.column("obs", batch.ids, source=batch.source) == batch.obs).all()

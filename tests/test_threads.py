@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -122,16 +123,36 @@ def test_other_threads_go_on_during_every_sync(path, tmp_path, monkeypatch, call
     workload.check_resumes(path)
 
 
-def test_a_failed_draw_does_not_take_back_the_draws_of_another_thread(replay):
+@pytest.mark.parametrize("in_a_mix", [False, True])
+def test_a_failed_draw_does_not_take_back_the_draws_of_another_thread(replay, in_a_mix):
     drawn = []
 
     def transform(_):
         drawn.append(on_another_thread(lambda: replay.sample(30).ids))
         raise ZeroDivisionError
 
+    source = mmreplay.mix([replay]) if in_a_mix else replay
     with pytest.raises(ZeroDivisionError):
-        replay.sample(30, reward_transform=transform)
-    assert not any((replay.sample(30).ids == drawn[0]).all() for _ in range(2))
+        source.sample(30, reward_transform=transform)
+    source.sample(30)
+    assert not (replay.sample(30).ids == drawn[0]).all()
+
+
+def test_a_handler_in_a_sync_does_not_deadlock_with_a_close(replay, path, monkeypatch):
+    closer = threading.Thread(target=replay.close)
+
+    def fsync(_):
+        if closer.ident is None:
+            assert len(replay) == 40
+            closer.start()
+            with pytest.raises(mmreplay.Error, match="signal handler"):
+                while len(replay):
+                    time.sleep(0.001)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    replay.commit()
+    closer.join(PATIENCE)
+    assert replay.closed and workload.check_store(path) == 55
 
 
 @pytest.mark.parametrize("codec", ["auto", "zstd"])
@@ -162,6 +183,7 @@ def test_everything_at_once(path, tmp_path, maps, codec):
         lambda _: [check(batch) for batch in replay.epochs(16)],
         lambda _: (replay.episodes(), replay.sample_sequences(50, 3, pad=True, n_step=2)),
         lambda _: replay.commit(),
+        lambda _: (mmreplay.mix([replay]).column("action"), mmreplay.mix([replay]).priorities()),
         snapshot,
     ]
     options = {"commit_every": 0.01, "codec": codec}

@@ -65,9 +65,11 @@ def cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
     """`array` as a C-contiguous array of `dtype`, if nothing but float precision is lost."""
     if array.dtype == dtype or array.dtype.kind == "b":
         return np.asarray(array, dtype, order="C")
-    source, lost = array, np.zeros(array.shape, bool)
+    source = array
+    lost = np.zeros(array.shape, bool)
     if source.dtype.kind == "c" and dtype.kind != "c":
-        source, lost = array.real, array.imag != 0
+        source = array.real
+        lost = array.imag != 0
     with np.errstate(all="ignore"):
         result = source.astype(dtype, order="C")
         if dtype.kind in "fc":

@@ -41,7 +41,10 @@ def _rows(report: dict[str, Any]) -> Iterator[Row]:
     yield "on disk", size(report["disk_bytes"]) + each
     yield "uncompressed", size(report["uncompressed_bytes"])
     yield "segments", f"{report['segments']:,}"
-    yield "codec", report["codec"]
+    codec = report["codec"]
+    if isinstance(codec, dict):
+        codec = ", ".join(f"{name} for {leaf}" for leaf, name in codec.items())
+    yield "codec", codec
     yield "format version", str(report["format_version"])
 
     yield "fields", "" if report["schema"] else "none yet"

@@ -43,6 +43,9 @@ def clock() -> float: ...
 class Mutex:
     """A re-entrant lock that serves threads in the order in which they came."""
 
+    # A lock that is taken after this one. The other order raises where it would deadlock.
+    inner: Mutex | None
+
     def __enter__(self) -> None: ...
     def __exit__(
         self, kind: object = None, error: object = None, trace: object = None, /

@@ -156,7 +156,8 @@ def _rank_sums(after: Ids, last: Ids, alpha: float) -> Floats:
     terms = np.arange(SUMMED_RANKS, 0, -1, dtype=np.float64) ** -alpha
     beyond = np.append(np.cumsum(terms)[::-1], 0.0)  # smallest first, so that none is lost
     summed = beyond[np.minimum(after, SUMMED_RANKS)] - beyond[np.minimum(last, SUMMED_RANKS)]
-    low, high = np.maximum(after, SUMMED_RANKS) + 0.5, np.maximum(last, SUMMED_RANKS) + 0.5
+    low = np.maximum(after, SUMMED_RANKS) + 0.5
+    high = np.maximum(last, SUMMED_RANKS) + 0.5
     span = np.log1p((high - low) / low)
     power = 1 - alpha
     sums: Floats = summed + (low**power * np.expm1(power * span) / power if power else span)

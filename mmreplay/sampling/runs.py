@@ -21,7 +21,7 @@ def runs_of(pin: Pin, known: Runs | None = None, advance: Advance = unwatched) -
     """None if the store is empty. `known` is of an earlier commit, which it need not scan."""
     log = pin.log
     pieces = []
-    start = log.start
+    start: int = log.start
     if known is not None:
         start = max(start, int(known["last"].max()) + 1)
         pieces.append({name: column[known["first"] >= log.start] for name, column in known.items()})
@@ -83,6 +83,7 @@ def _joined(table: Runs) -> Runs:
     order = np.lexsort((table["first"], table["stream"]))
     changes = np.diff(table["stream"][order], prepend=-1) != 0
     cuts = np.flatnonzero(~table["continues"][order] | changes)
-    firsts, lasts = order[cuts], order[np.append(cuts[1:], len(order)) - 1]
+    firsts = order[cuts]
+    lasts = order[np.append(cuts[1:], len(order)) - 1]
     sums = {name: np.add.reduceat(table[name][order], cuts) for name in ("length", "return")}
     return sums | {k: table[k][firsts] for k in _OF_FIRST} | {k: table[k][lasts] for k in _OF_LAST}

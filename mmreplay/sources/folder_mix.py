@@ -30,6 +30,18 @@ THREADS = 4
 EVICTION_TRIES = 100
 
 
+def _following(call: Callable[[Table], Result], table: Table) -> Result:
+    """A store beyond the budget of maps cannot keep its commit, so it moves on to the newest."""
+    for _ in range(EVICTION_TRIES):
+        with suppress(EvictedError):
+            return call(table)
+        try:
+            table.refresh()
+        except NotFoundError:
+            table.forget_rows()
+    return call(table)
+
+
 class PooledMix(Mix):
     """Samples readers that have one sampler exactly as if they were one store."""
 
@@ -45,7 +57,7 @@ class PooledMix(Mix):
         self._share_highest()
         moved = False
         for table in self._tables():
-            with suppress(NotFoundError):  # A store that was removed stays as it was last seen.
+            with suppress(NotFoundError):  # A removed store stays for as long as its maps do.
                 moved |= table.refresh()
         self._share_highest()
         return moved
@@ -58,15 +70,7 @@ class PooledMix(Mix):
             self._ask(dict.fromkeys(range(len(tables)), call))
 
     def _ask(self, calls: Calls[Result]) -> dict[int, Result]:
-        """A store beyond the budget of maps cannot keep its commit, so it moves to the newest."""
-        for _ in range(EVICTION_TRIES):
-            try:
-                return super()._ask(calls)
-            except EvictedError:
-                tables = self._tables()
-                if not any([tables[k].refresh() for k in calls]):
-                    raise
-        return super()._ask(calls)
+        return super()._ask({k: partial(_following, call) for k, call in calls.items()})
 
     def _own_generator(self) -> tuple["np.random.Generator", AbstractContextManager[object]]:
         return self._rng, nullcontext()

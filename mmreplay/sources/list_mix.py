@@ -50,13 +50,15 @@ class ListMix(Mix):
             if share and not size:
                 raise EmptyError(f"cannot sample: {replay.path} is empty, and has a share")
 
-        generators = [rng] if rng else [table.rng for table in self._tables()]
-        before = [generator.bit_generator.state for generator in generators]
+        marks = []
+        for table in self._tables():
+            with table.lock:
+                marks.append((table, table.mark_generator(rng or table.rng)))
         try:
             parts, shares = self._parts(request, sizes, shares, rng)
         except BaseException:
-            for generator, saved in zip(generators, before, strict=True):
-                generator.bit_generator.state = saved
+            for table, mark in marks:
+                table.rewind_generator(mark)
             raise
         for part in parts:
             if part.probabilities is None:

@@ -4,6 +4,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from numpy.typing import ArrayLike
 from mmreplay._util.state import Seed
 from mmreplay._util.tree import leaves
 from mmreplay._util.values import Ids, PathLike, absolute_path, as_ids
-from mmreplay.batch import Batch, first_ids
+from mmreplay.batch import Batch, first_ids, joined
 from mmreplay.errors import ArgumentError, ClosedError, EmptyError
 from mmreplay.replay import Replay
+from mmreplay.sampling.options import view_of
+from mmreplay.sampling.request import Request
 from mmreplay.sampling.samplers import Sampler, Uniform
 from mmreplay.schema import Schema
 from mmreplay.sources.gathering import OneTable, gathered
@@ -100,6 +103,23 @@ class Mix(Source):
     def _maker(self) -> Callable[[Sequence[Replay]], "Mix"]:
         """Makes a mix that draws as this one does, from other readers. It can be pickled."""
 
+    def column(self, name: str, ids: ArrayLike | None = None, *, source: object = None) -> Any:
+        if name != "extras":
+            return super().column(name, ids, source=source)
+        request = Request(view_of({"fields": name}))  # A batch has only the extras that all share.
+        return self._route(partial(Table.get, request=request), ids, source).extras
+
+    def _route(
+        self, call: Callable[..., Result], ids: object, source: object, *columns: Any
+    ) -> Result:
+        if ids is not None or source is not None:
+            return super()._route(call, ids, source, *columns)
+        # Each store lists its ids and reads them in one call, so that none is evicted in between.
+        filled = [k for k, held in enumerate(self._held()) if held] or [0]
+        parts = self._ask(dict.fromkeys(filled, lambda table: call(table, None)))
+        whole: Result = joined(list(parts.values()))
+        return whole
+
     def _tables(self) -> list[Table]:
         if self._is_closed:
             raise ClosedError("this mix has been closed")
@@ -126,11 +146,13 @@ class Mix(Source):
             )
         rows = as_ids(ids)
         stores = as_ids(source, "source")
-        if stores.shape == (1,):
-            stores = np.full(rows.shape, stores[0])
-        if stores.shape != rows.shape or ((stores < 0) | (stores >= len(self.replays))).any():
-            raise ArgumentError(f"source: expected an index below {len(self.replays)} for each id")
-        return rows, stores
+        fits = stores.shape in ((1,), rows.shape[: stores.ndim])
+        if not fits or ((stores < 0) | (stores >= len(self.replays))).any():
+            raise ArgumentError(
+                f"source: expected an index below {len(self.replays)} for each id, or for each row "
+                f"of ids shaped {rows.shape}; got {source!r:.80}"
+            )
+        return rows, np.broadcast_to(stores.T, rows.shape[::-1]).T.copy()
 
     def _name(self, ids: Ids, stores: Ids) -> tuple[Ids, Ids]:
         return ids, stores

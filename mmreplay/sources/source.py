@@ -259,10 +259,10 @@ class Source(ABC):
         """One field, part of a field ("obs.camera"), extra or flag; of all ids unless given."""
         if not isinstance(name, str):
             raise CastError(f"name: expected the name of a field, got {name!r}")
-        if ids is None and source is None and self._store_count() != 1:
-            ids, source = self._all_rows()
+        if name == "ids" and ids is None and source is None:
+            return self._all_rows()[0]
         found = self._route(partial(_column, name=name), ids, source)
-        return as_ids(ids) if name == "ids" and ids is not None else found
+        return self._name(*self._locate(ids, source))[0] if name == "ids" else found
 
     def priorities(self, ids: ArrayLike | None = None, *, source: object = None) -> Array:
         """The priorities as they were given, in float32; of all ids unless given."""

@@ -88,7 +88,8 @@ class WriteBackIndex:
             self._first, self._numbers = log.start, np.zeros(0, np.uint32)  # They change together.
         count = journal.size // self._record.itemsize
         done = unread // self._record.itemsize
-        if log.stop > self._first + len(self._numbers) or (self._pins and done < count):
+        is_short = log.stop > self._first + len(self._numbers)
+        if is_short or (self._pins and done < count):  # A pin's array must not change under it.
             kept = self._numbers[log.start - self._first : log.stop - self._first]
             numbers = np.zeros((log.stop - log.start) * 9 // 8 + 1, np.uint32)
             numbers[: len(kept)] = kept

@@ -82,6 +82,13 @@ class Writer:
     def commit_is_due(self) -> bool:
         return kernel.clock() >= self.appender.deadline
 
+    def make_commit_due(self) -> None:
+        self.appender.deadline = -math.inf
+
+    def _make_rollover_due(self) -> None:
+        """The fast append then declines, and `append` looks at the newest segment first."""
+        self.appender.until_id = 0
+
     def convert(self, transitions: Transitions) -> tuple[Transitions, Columns]:
         """Checks transitions against the store's columns, or against those that they would set."""
         settings = self.store.settings
@@ -150,11 +157,11 @@ class Writer:
                 values, nexts, kept, streams, flags, boundaries, position
             )
         if not can_write:
-            self.appender.until_id = 0
+            self._make_rollover_due()
 
     def _probe(self, values: list[Array], nexts: list[Array | None], row: int) -> None:
         assert self._chooser is not None
-        self.appender.until_id = 0  # If the rollover is interrupted, the next add comes here again.
+        self._make_rollover_due()  # If this is interrupted, the next add comes here again.
         if self.store.log.stop >= self._chooser.next_probe:
             framed = list(zip(values, nexts, strict=False))[len(self.store.columns.fixed) :]
             pairs = [(obs[row], later[row]) for obs, later in framed if later is not None]
@@ -239,7 +246,7 @@ class Writer:
 
     def clear(self) -> None:
         log = self.store.log
-        self.appender.until_id = 0
+        self._make_rollover_due()
         for segment in log.segments:
             segment.sealed = True
         log.set_segments(log.segments, log.stop, log.stop)
@@ -252,7 +259,7 @@ class Writer:
         n_files = len(self.backend.created)
         for files in self.store.file_sets():
             if not files.sealed and policy.should_seal_for_snapshot(sum(files.sizes()), n_files):
-                self.appender.until_id = 0
+                self._make_rollover_due()
                 files.sealed = True
 
     def begin_commit(self, state: dict[str, Json]) -> Header:

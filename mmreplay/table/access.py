@@ -1,6 +1,5 @@
 """The life of an open store: its lock, writing calls, commits, refreshes, closing and forks."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol, TypeVar
@@ -23,6 +22,7 @@ from mmreplay.storage.io.locked_folder import LockedFolder
 from mmreplay.storage.store import Store
 from mmreplay.storage.writer import Writer
 from mmreplay.table import process
+from mmreplay.table.priorities import Priorities
 from mmreplay.table.state import State, stored_metadata
 
 Result = TypeVar("Result")
@@ -48,6 +48,10 @@ _DECLINING = _Declining()
 class Access:
     """Every method locks for itself. Hold `lock` around several calls to make them one transaction.
 
+    Locks are taken in one order: `lock`, and then that of the writer's `Commits`, which alone is
+    held during syncs. `_changing` never waits. It only tells a signal handler that its thread is
+    in the middle of a change.
+
     An interrupt can come at any line, so what must change together changes in one statement.
     """
 
@@ -62,6 +66,7 @@ class Access:
         """`release` gives up the writer's folder, and can be repeated."""
         self.path = store.path
         self.lock = kernel.Mutex()
+        self.lock.inner = writer.commits.lock if writer else None
         self.rng = rng
         self.fast_append: FastAppend = _DECLINING
         self.closed = False
@@ -141,7 +146,7 @@ class Access:
             writer.commits.publish()
         except BaseException:
             if writer is not None and (writer.backend.failure or writer.commits.is_behind):
-                writer.appender.deadline = -math.inf  # The next write tries again, or reports it.
+                writer.make_commit_due()  # The next write tries again, or reports it.
             raise
         with self.lock:
             if self._writer is not None and not self.closed:
@@ -168,6 +173,14 @@ class Access:
             return False
         self._open_store, self._state, self._is_inherited = new, state.following(old, new), False
         return True
+
+    def forget_rows(self) -> None:
+        """For a reader whose files are gone. It holds nothing until a refresh finds a store."""
+        with self.lock:
+            old, state = self._current()
+            added = old.log.stop
+            new = old.at(Header(old.settings, added, added))
+            self._open_store, self._state = new, replace(state, priorities=Priorities(new))
 
     def close(self, *, commit: bool = True) -> None:
         """If Ctrl-C interrupts this, it starts again. After a second, so does the next call."""

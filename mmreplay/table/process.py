@@ -28,7 +28,8 @@ _forking = threading.RLock()
 
 def register(member: Member) -> None:
     """This takes no lock, because the caller may hold one that a forking thread waits for."""
-    key, members = id(member), _members
+    key = id(member)
+    members = _members
     members[key] = weakref.ref(member, lambda _: members.pop(key, None))
     _watch_exit()
 

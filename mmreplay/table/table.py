@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from threading import get_ident
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
@@ -54,8 +55,17 @@ class Proposal(NamedTuple):
     batch: Batch | None
 
 
+class _Turn(NamedTuple):
+    """The draws that one thread makes with no other's in between."""
+
+    thread: int
+
+
+GeneratorMark = tuple[_Turn, "np.random.Generator", Any]
+
+
 class Table(Access):
-    _draw_count = 0
+    _turn = _Turn(0)
 
     # Reading
 
@@ -99,8 +109,7 @@ class Table(Access):
             with self.lock:
                 store, state = self._current()
                 rng = given or self.rng
-                number = self._draw_count = self._draw_count + 1
-                before = rng.bit_generator.state
+                before = self.mark_generator(rng)
                 pin = _pin(store, request.view.fields)
                 masses = _masses(store, state, rule)
                 choose = draws.draw if request.replace else draws.draw_distinct
@@ -112,12 +121,24 @@ class Table(Access):
                     odds = sampler._odds(masses.masses(ids), *masses.summary(), request.beta)
             batch = read(pin, ids, request, relabelling)
         except BaseException:
-            with self.lock:  # A call that fails changes nothing, unless another has drawn since.
-                if before is not None and self._draw_count == number:
-                    rng.bit_generator.state = before
+            if before is not None:
+                self.rewind_generator(before)
             raise
         batch.probabilities, batch.weights = odds
         return batch
+
+    def mark_generator(self, rng: "np.random.Generator") -> GeneratorMark:
+        """Call this in a transaction, before drawing."""
+        if self._turn.thread != get_ident():
+            self._turn = _Turn(get_ident())
+        return self._turn, rng, rng.bit_generator.state
+
+    def rewind_generator(self, mark: GeneratorMark) -> None:
+        """A call that fails changes nothing, unless another thread has drawn since the mark."""
+        turn, rng, state = mark
+        with self.lock:
+            if self._turn is turn:
+                rng.bit_generator.state = state
 
     def mass(self, request: Request | None = None) -> MassSummary:
         with self.lock:

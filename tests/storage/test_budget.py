@@ -1,5 +1,7 @@
 """Maps, descriptors and disk space stay within bounds. tools/faults/limits has the full sizes."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,17 @@ def test_without_maps_a_reader_is_told_of_an_eviction_and_a_folder_mix_moves_on(
             reader.sample(8)
         assert reader.refresh() and workload.check_view(reader) == 200
         assert mix.sample(8).ids.min() >= 160
+
+
+@pytest.mark.parametrize("sampler", [mmreplay.Uniform(), mmreplay.Prioritized()])
+def test_without_maps_a_removed_store_counts_as_empty(tmp_path, no_maps, sampler):
+    for k in range(2):
+        with mmreplay.open(tmp_path / str(k)) as replay:
+            add_episode(replay, range(10 * k, 10 * k + 6))
+    mix = mmreplay.mix(tmp_path, sampler=sampler)
+    shutil.rmtree(tmp_path / "0")
+    assert set(mix.sample(200).obs) == set(range(10, 15))
+    assert not mix.refresh() and len(mix) == 5
 
 
 def test_without_maps_a_writer_draws_again_after_an_eviction(path, no_maps):

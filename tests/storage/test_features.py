@@ -6,9 +6,11 @@ import zlib
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import mmreplay
 from mmreplay import kernel
+from mmreplay.cli import main
 from mmreplay.storage.columns import codecs
 from mmreplay.table import repair
 from tests.support import add_episode, assert_same, contents, moving_frames
@@ -40,7 +42,7 @@ class Deflate:
         return zlib.compress(frame)
 
     def unpack(self, record):
-        return zlib.decompress(record)
+        return bytearray(zlib.decompress(record))
 
 
 @pytest.fixture
@@ -133,21 +135,31 @@ def test_a_new_codec_is_a_feature_of_the_stores_that_use_it(new, path, deflate, 
             new("r")
 
 
-@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
-def test_what_a_codec_raises_comes_out_and_costs_no_row(new, deflate, monkeypatch, error):
+@pytest.mark.parametrize("error", [ZeroDivisionError, OSError, KeyboardInterrupt])
+def test_what_a_codec_raises_is_reported_and_costs_no_row(new, deflate, monkeypatch, error):
     def fail(*_):
         raise error
 
+    is_interrupt = error is KeyboardInterrupt
     replay = new(codec="deflate")
     add_episode(replay, FRAMES[:7])
     with monkeypatch.context() as patch:
         patch.setattr(Deflate, "pack", fail)
         patch.setattr(Deflate, "unpack", fail)
-        with pytest.raises(error):
+        with pytest.raises(error) if is_interrupt else pytest.warns(match="without its codec"):
             add_episode(replay, FRAMES[6:8])
-        with pytest.raises(mmreplay.DamageError if error is ZeroDivisionError else error):
+        with pytest.raises(error if is_interrupt else mmreplay.DamageError):
             replay.get([0])
     assert_same(replay.column("next_obs"), FRAMES[1:8])
+
+
+def test_info_names_the_codec_of_each_leaf(new, path):
+    with new(codec={"left": "raw", "right": "zstd"}) as replay:
+        add_episode(replay, cameras(0, 3))
+    assert (
+        "raw for obs.left, zstd for obs.right"
+        in CliRunner().invoke(main, ["info", str(path)]).output
+    )
 
 
 def test_a_signal_handler_cannot_write_in_the_middle_of_a_codec(new, deflate, monkeypatch):

@@ -55,7 +55,8 @@ class ChunkedRows:
         self._array = array
         self._at = 0
         self._held = array[0:0]
-        self.shape, self.dtype = array.shape, array.dtype
+        self.shape = array.shape
+        self.dtype = array.dtype
 
     def rows(self, low: int, high: int) -> Array:
         end = self._at + len(self._held)

@@ -124,7 +124,8 @@ class Trajectories:
             rows = slice(low, min(low + step, count))
             if self.next_obs is None:
                 both = _read(self.obs, low, rows.stop + 1, rows.stop + 1 - low)
-                obs, next_obs = _read(both, 0, rows.stop - low), _read(both, 1, rows.stop + 1 - low)
+                obs = _read(both, 0, rows.stop - low)
+                next_obs = _read(both, 1, rows.stop + 1 - low)
             else:
                 obs, next_obs = (_read(tree, low, rows.stop) for tree in (self.obs, self.next_obs))
             action, extras = _read((self.action, self.extras), low, rows.stop)

@@ -61,7 +61,8 @@ def _episode(source: Hdf5Input, number: int) -> Trajectories:
     )
     count = len(reward) - bool(file[f"terminated_{number}"].attrs.get(_FINAL_ROW))
     if count < len(reward):
-        action, reward = first_rows(action, count), first_rows(reward, count)
+        action = first_rows(action, count)
+        reward = first_rows(reward, count)
     ends = end_flags(count, terminated=bool(ending[()]))
     return Trajectories(obs, action, reward, *ends, name=f"episode {number}")
 

@@ -162,7 +162,8 @@ def _actions(job: Job, rows: dict[str, Any], *, one_hot: bool) -> object:
 def _transitions(rows: dict[str, Any], *, is_new: bool) -> Transitions:
     """A transition takes its reward, flags and successor from the row after its own."""
     is_first, is_last, is_terminal = (rows[key] != 0 for key in _FLAGS)
-    now, later = map_leaves(rows, lambda a: a[:-1]), map_leaves(rows, lambda a: a[1:])
+    now = map_leaves(rows, lambda a: a[:-1])
+    later = map_leaves(rows, lambda a: a[1:])
     boundaries = np.where(is_first[:-1], Boundary.EPISODE_START, Boundary.UNKNOWN)
     boundaries[1:][is_last[:-2] & ~is_first[1:-1]] = Boundary.MID_EPISODE_START
     if is_new and not is_first[:1].any():

@@ -70,7 +70,8 @@ class Client:
 
     def add(self, *step: object) -> bool:
         """As the kernel's."""
-        stream, first = step[6], step[8]
+        stream = step[6]
+        first = step[8]
         if self._allowed <= 0 or type(stream) is not int or not self._timer:
             return False
         encoder = self._encoders[stream % len(self._encoders)]

@@ -15,6 +15,7 @@ from libc.stdint cimport int8_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, 
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.unistd cimport usleep
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from c cimport *
@@ -25,8 +26,8 @@ import os
 
 import numpy as np
 
-from mmreplay._util.system import system_error
-from mmreplay.errors import DamageError, Error, EvictedError, NotHeldError
+from mmreplay._util.system import is_alarm, system_error
+from mmreplay.errors import ArgumentError, DamageError, Error, EvictedError, NotHeldError, warn
 
 cnp.import_array()
 mm_choose_routines(False)

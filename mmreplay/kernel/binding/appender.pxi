@@ -28,7 +28,8 @@ cdef class Appender:
 
     def __cinit__(self, Log log not None, tuple plans, list slots):
         cdef size_t count = log.c.n_fixed_columns + log.c.n_frame_columns
-        self.log, self.slots = log, slots
+        self.log = log
+        self.slots = slots
         self.c.log = &log.c
         log.is_appended_to = True
         log.set_stream_states(log.stream_states())
@@ -114,13 +115,14 @@ cdef class Appender:
             if not self.bind(obs, action, reward, next_obs, extras, -1):
                 return False
             self.point_at(0)
-            self.row.stream, self.row.first = stream, begins
+            self.row.stream = stream
+            self.row.first = begins
             self.row.flags = ended * MM_TERMINATED | cut * MM_TRUNCATED | (next_obs is not None) * MM_HAS_NEXT
             if not self.append():
                 raise MemoryError
         finally:
             self.unbind()
-        self.raise_packer_error()
+        self.report_packer_error()
         return True
 
     def add_batch(self, obs, action, reward, next_obs, terminated, truncated, streams, mask, extras):
@@ -151,14 +153,16 @@ cdef class Appender:
                 raise MemoryError
         finally:
             self.unbind()
-        self.raise_packer_error()
+        self.report_packer_error()
         return True
 
-    cdef int raise_packer_error(self) except -1:
+    cdef int report_packer_error(self) except -1:
         error = self.log.packer_error
         if error is not None:
             self.log.packer_error = None
-            raise error
+            if is_from_outside(error):
+                raise error
+            warn(f"a frame was stored without its codec, which raised {error!r:.200}")
 
     cdef bint bind(self, obs, action, reward, next_obs, extras, Py_ssize_t rows) except -1:
         cdef Strided *nexts = self.arrays + self.log.c.n_fixed_columns + self.log.c.n_frame_columns
@@ -221,5 +225,5 @@ cdef class Appender:
                 follows = flags[2, row]
         if not sound:
             raise ValueError("the rows do not fit the log")
-        self.raise_packer_error()
+        self.report_packer_error()
         return position

@@ -89,6 +89,7 @@ cdef class Log:
         self.c.cold = self.cold_batches > 0
         pin.c = self.c
         pin.c.owner = <void *> pin
+        # These references keep alive all that the copied struct points to.
         pin.origin = self
         pin.columns = self.columns
         pin.frame_columns = self.frame_columns
@@ -108,7 +109,8 @@ cdef class Log:
         self.c.segments = <mm_segment **> memcpy(<char *> block, self.c.segments, pointers)
         self.c.stream_states = <mm_stream_state *> memcpy(<char *> block + pointers, self.c.stream_states, states)
         self.pinned_segments = []
-        # Segments are written out in order, so those with pending rows are the last.
+        # A segment changes only while it is the newest, or has pending rows. Segments are written
+        # out in order, so all such are at the end.
         while index and (index == self.c.n_segments or self.c.segments[index - 1].files[<int> MM_FLAGS_FILE].pending.size):
             index -= 1
             segment = (<Files> self.segments[index]).pin()
@@ -200,8 +202,8 @@ cdef class Log:
         self.c.out_of_memory = False
         if out_of_memory:
             raise MemoryError
-        if cause is not None and (not isinstance(cause, Exception) or isinstance(cause, (Error, MemoryError, OSError))):
-            raise cause  # It does not come from the record, but from a signal handler or the system.
+        if cause is not None and is_from_outside(cause):
+            raise cause
         for segment in [*(self.pinned_segments or ()), *self.segments]:
             if segment.c.files <= fault < segment.c.files + segment.n_files:
                 break

@@ -17,10 +17,13 @@ cdef struct Waiter:
 cdef class Mutex:
     cdef long owner, depth
     cdef Waiter *queue
+    cdef public Mutex inner
 
     def __enter__(self):
         cdef Waiter me = Waiter(PyThread_get_thread_ident(), NULL, NULL)
         cdef Waiter **end = &self.queue
+        if self.depth and self.owner != me.thread and self.inner is not None and self.inner.entries:
+            self.wait_out_of_order()
         if not self.depth or self.owner == me.thread:
             self.owner = me.thread
             self.depth += 1
@@ -37,11 +40,28 @@ cdef class Mutex:
         PyThread_release_lock(me.turn)
         PyThread_free_lock(me.turn)
 
+    cdef int wait_out_of_order(self) except -1:
+        """Waits outside the queue, and looks out for an owner that waits for this thread."""
+        cdef Waiter *waiter
+        while self.depth:
+            waiter = self.inner.queue
+            while waiter and waiter.thread != self.owner:
+                waiter = waiter.behind
+            if waiter:
+                raise ArgumentError(
+                    "a signal handler used a store in the middle of a commit that another thread is "
+                    "waiting for. Set a flag in the handler, or raise SystemExit: closing commits."
+                )
+            with nogil:
+                usleep(100)
+
     def __exit__(self, kind=None, error=None, traceback=None):
         cdef Waiter *waiter = self.queue
         self.depth -= 1
         if not self.depth and waiter:
-            self.owner, self.depth, self.queue = waiter.thread, 1, waiter.behind
+            self.owner = waiter.thread
+            self.depth = 1
+            self.queue = waiter.behind
             PyThread_release_lock(waiter.turn)
 
     def run(self, work, *arguments):

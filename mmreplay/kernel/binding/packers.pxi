@@ -13,12 +13,23 @@ cdef extern from *:
     void mm_keep_thread_state()
 
 
+cdef bytes as_bytes(buffer):
+    return buffer if type(buffer) is bytes else memoryview(buffer).tobytes()
+
+
+cdef bint is_from_outside(error) except -1:
+    """Whether it comes from a signal handler or the system, and not from the frame or its record."""
+    if isinstance(error, OSError) and is_alarm(error):
+        return True
+    return not isinstance(error, Exception) or isinstance(error, (Error, MemoryError))
+
+
 cdef size_t pack_frame(
     mm_log *log, void *packer, const uint8_t *frame, size_t size, uint8_t *out, size_t limit
 ) noexcept with gil:
     cdef bytes record
     try:
-        record = (<object> packer).pack(PyBytes_FromStringAndSize(<const char *> frame, size))
+        record = as_bytes((<object> packer).pack(PyBytes_FromStringAndSize(<const char *> frame, size)))
         if <size_t> len(record) <= limit:
             memcpy(out, <char *> record, len(record))
             return len(record)
@@ -33,7 +44,7 @@ cdef bint unpack_frame(
     cdef bytes unpacked
     mm_keep_thread_state()
     try:
-        unpacked = (<object> packer).unpack(PyBytes_FromStringAndSize(<const char *> record, record_size))
+        unpacked = as_bytes((<object> packer).unpack(PyBytes_FromStringAndSize(<const char *> record, record_size)))
         if <size_t> len(unpacked) == size:
             memcpy(frame, <char *> unpacked, size)
             return True

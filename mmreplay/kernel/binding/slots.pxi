@@ -19,7 +19,8 @@ cdef class Slot:
     cdef uint64_t scalar
 
     def __cinit__(self, size_t index, tuple shape, cnp.dtype dtype, convert):
-        self.index, self.convert = index, convert
+        self.index = index
+        self.convert = convert
         self.like = np.broadcast_to(np.zeros((), dtype), shape)
         self.kind = -1 if shape else dtype.type_num
 

@@ -58,7 +58,8 @@ def read(job: Job) -> Iterator[Transitions]:
             job.metadata = metadata.for_store(job, about)
         if (episode.terminated | episode.truncated)[:-1].any():
             job.note("An episode with an end flag before its last step is split there.")
-        obs, action = without_text(job, episode.obs), without_text(job, episode.action)
+        obs = without_text(job, episode.obs)
+        action = without_text(job, episode.action)
         yield from replace(
             episode, obs=obs, action=action, boxes_discrete=False, is_one_episode=True
         ).blocks(job)
