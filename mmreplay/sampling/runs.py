@@ -21,7 +21,7 @@ def runs_of(pin: Pin, known: Runs | None = None, advance: Advance = unwatched) -
     """None if the store is empty. `known` is of an earlier commit, which it need not scan."""
     log = pin.log
     pieces = []
-    start: int = log.start
+    start = log.start
     if known is not None:
         start = max(start, int(known["last"].max()) + 1)
         pieces.append({name: column[known["first"] >= log.start] for name, column in known.items()})
@@ -30,8 +30,8 @@ def runs_of(pin: Pin, known: Runs | None = None, advance: Advance = unwatched) -
             first = log.offsets(last, np.array([-behind]))
             ids = log.windows(first, behind + 1, sequence=True)[0][0]
             pieces.append(_pieces(pin, ids))
-    for first, stop in pairwise([*log.segment_firsts(), log.stop]):
-        for at in range(max(start, first), stop, CHUNK_ROWS):
+    for begin, stop in pairwise([*log.segment_firsts(), log.stop]):
+        for at in range(max(start, begin), stop, CHUNK_ROWS):
             ids = np.arange(at, min(at + CHUNK_ROWS, stop))
             pieces.append(_pieces(pin, ids))
             advance(len(ids))
