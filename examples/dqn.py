@@ -84,6 +84,11 @@ def train(env: VectorEnv, q: nn.Module, args: argparse.Namespace) -> None:
             score += reward[0]
 
         for step in range(replay.added + 1, args.steps + 1):
+            learns = step > args.learning_starts and step % 4 == 0
+            if learns:  # The batch is decoded while the environment takes its step.
+                beta = 0.4 + 0.6 * step / args.steps
+                pending = replay.sample_async(args.batch_size, n_step=3, beta=beta, overlap=True)
+
             rng = np.random.default_rng([args.seed, step])
             if rng.random() < max(0.02, 1 - step / args.explore_steps):
                 action = int(rng.integers(env.single_action_space.n))
@@ -98,9 +103,8 @@ def train(env: VectorEnv, q: nn.Module, args: argparse.Namespace) -> None:
                 episode.update(seed=int(rng.integers(2**30)), actions=[])
                 obs, score = env.reset(seed=episode["seed"])[0], 0.0
 
-            if step >= args.learning_starts and step % 4 == 0:
-                beta = 0.4 + 0.6 * step / args.steps
-                batch = replay.sample(args.batch_size, n_step=3, gamma=0.99, beta=beta)
+            if learns:
+                batch = pending.result()
                 replay.update_priorities(batch.ids, learn(q, target, to_torch(batch, device)))
                 optimizer.step()
             if step % args.target_every == 0:

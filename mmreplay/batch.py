@@ -127,6 +127,31 @@ def joined(parts: list[Any], join: Callable[[list[Any]], Any] = np.concatenate) 
     return merged(parts, merge) if isinstance(parts[0], Batch) else merge_trees(parts, merge)
 
 
+def overlapped(batch: Batch) -> dict[int, Array]:
+    """By their `id`, the arrays that are smaller than the views of them in the batch."""
+    views = [
+        view
+        for view in leaves((batch.obs, batch.next_obs))
+        if isinstance(view, np.ndarray)
+        and isinstance(view.base, np.ndarray)
+        and view.base.flags.c_contiguous
+        and view.base.dtype == view.dtype
+        and min(view.strides, default=0) >= 0
+    ]
+    wholes: dict[int, Any] = {id(view.base): view.base for view in views}
+    return {
+        key: whole
+        for key, whole in wholes.items()
+        if whole.nbytes < sum(view.nbytes for view in views if view.base is whole)
+    }
+
+
+def offset_in_base(view: Array) -> int:
+    """In elements."""
+    assert view.base is not None
+    return int(view.ctypes.data - view.base.ctypes.data) // view.itemsize
+
+
 def differ(a: Any, b: Any) -> Array:
     """For each row of two trees of arrays, whether any byte differs."""
     verdicts = []

@@ -19,6 +19,7 @@ from mmreplay.sampling.samplers import Sampler
 from mmreplay.sources.adding import Adding
 from mmreplay.sources.source import Calls, Result, Source
 from mmreplay.table import Table, opening
+from mmreplay.table.fast_draw import FastDraw
 from mmreplay.table.priorities import checked_priorities
 from mmreplay.transitions import Transitions
 
@@ -28,6 +29,7 @@ class Replay(Adding, Source):
 
     def __init__(self, table: Table) -> None:
         self._table = self._destination = table
+        self._fast_draw = FastDraw(table)
 
     def update_priorities(self, ids: ArrayLike | Batch, priorities: ArrayLike) -> None:
         """The last duplicate wins; evicted ids and -1 are skipped. A reader's stay its own.
@@ -165,6 +167,8 @@ class Replay(Adding, Source):
 
     def _draw(self, request: Request, rng: "np.random.Generator | None") -> Batch:
         return self._table.sample(request, rng)
+
+    _begin_draw = _draw
 
     def _own_generator(self) -> tuple["np.random.Generator", AbstractContextManager[object]]:
         return self._table.rng, self._table.lock

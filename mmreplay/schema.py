@@ -20,7 +20,7 @@ MAX_LEAVES = 256
 MAX_LEAF_BYTES = 256 << 20
 MAX_AXES = 24
 MAX_NESTING = 16
-MAX_STREAMS = 4096  # The kernel has the same two limits.
+MAX_STREAMS = 65_536  # The kernel has the same two limits.
 MAX_STACK_DEPTH = 64
 
 

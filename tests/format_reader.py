@@ -9,6 +9,7 @@ import numpy as np
 import zstandard
 
 BLOCK = 4096
+FEATURES = {"codec-by-leaf", "many-streams", "shared-obs"}
 NONE = RAW = 0xFFFFFF
 KEY, ZSTD = 0xFFFFFE, 0xFFFFFD
 FLAGS = ("terminated", "truncated", "has_next_obs", "starts_episode", "continues_run")
@@ -56,7 +57,7 @@ def read_header(folder):
     require(data[:23] == b'{"checksum":"%08x",' % crc32c(data[23:]), "index.json: bad checksum")
     header = json.loads(data)
     require(header["format"] == "mmreplay" and header["version"] in (1, 2), "index.json: version")
-    require(set(header.get("requires", [])) <= {"codec-by-leaf"}, "index.json: unknown feature")
+    require(set(header.get("requires", [])) <= FEATURES, "index.json: unknown feature")
     return header
 
 
@@ -199,21 +200,36 @@ def read_segment(folder, header, segment):
             labels[field].append(f"{field}{place}")
             (screens if name in header["screens"] else plain)[f"{field}{place}"] = leaf
     parts = [f"{label}-{part}" for label in screens for part in ("window", "table", "frames")]
+    shares = segment.get("shares_obs", False)
+    parts += ["own-obs"] * shares
     files = read_files(folder, segment, ["flags", "step", "link", *plain, *parts])
 
     columns = {}
     for label, leaf in plain.items():
-        lead = (rows, 2) if label in labels["obs"] else (rows,)
+        lead = (rows, 2) if label in labels["obs"] and not shares else (rows,)
         columns[label] = np.frombuffer(files[label], leaf["dtype"]).reshape(*lead, *leaf["shape"])
     for (label, leaf), framing in zip(screens.items(), segment["framings"], strict=True):
         columns[label] = read_screen(files, label, leaf, framing)
     links = np.frombuffer(files["link"], LINK).tolist()
+    if shares:
+        observed = {label: leaf for label, leaf in plain.items() if label in labels["obs"]}
+        values = [(label, leaf["dtype"], tuple(leaf["shape"])) for label, leaf in observed.items()]
+        records = np.frombuffer(files["own-obs"], [("row", "<u4"), *values])
+        own = [r for r in range(rows) if not files["flags"][r] & 64]
+        require(records["row"].tolist() == own, "the own obs are of other rows")
+        for label in observed:
+            backs = [back for back, _ in links] or [1] * rows
+            obs = columns[label][[0 if r in own else r - backs[r] for r in range(rows)]]
+            obs[own] = records[label]
+            columns[label] = np.stack([obs, columns[label]], 1)
     steps = np.frombuffer(files["step"], "<u4").tolist()
     for r in range(rows):
         row = {name: bool(files["flags"][r] >> bit & 1) for bit, name in enumerate(FLAGS)}
         lone_link = min(segment["first"] + r, 1), 0
         link = links[r] if links else lone_link
-        require(files["flags"][r] >> 5 == (link == lone_link), "a row's flags contradict its link")
+        require(
+            files["flags"][r] >> 5 & 1 == (link == lone_link), "a row's flags contradict its link"
+        )
         row |= dict(zip(LINK.names, link, strict=True), step=steps[r])
         for side, name in enumerate(("obs", "next_obs")):
             row[name] = nest(fields["obs"], (columns[label][r][side] for label in labels["obs"]))

@@ -158,6 +158,28 @@ def test_sequences(source, model, names, chosen, view, full_windows):
     check(batches[-1], *context)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("view", VIEWS)
+def test_asynchronous_and_overlapping_draws_equal_the_plain_ones(
+    source, model, names, view, overlap
+):
+    for seed, count in enumerate([1, 1, 2, 40]):
+        options = view | {"rng": seed}
+        single = source.sample_async(count, overlap=overlap, **options)
+        sequences = source.sample_sequences_async(count, 3, overlap=overlap, **options)
+        for pending, plain, length in (
+            (sequences, source.sample_sequences(count, 3, **options), 3),
+            (single, source.sample(count, **options), None),
+        ):
+            batch = pending.result()
+            assert check(batch, model, names, view, length) == check(
+                plain, model, names, view, length
+            )
+            assert_same((batch.weights, batch.probabilities), (plain.weights, plain.probabilities))
+            assert pending.result() is batch
+    check(next(source.epochs(2, overlap=overlap, **view)), model, names, view)
+
+
 def test_a_seed_repeats_a_draw(source):
     for draw in (lambda rng: source.sample(20, rng=rng), lambda r: next(source.epochs(20, rng=r))):
         assert draw(1).action.tolist() == draw(1).action.tolist() != draw(2).action.tolist()

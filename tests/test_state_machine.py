@@ -3,7 +3,7 @@
 import copy
 import shutil
 import tempfile
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from tests.support import assert_same, stack
 from tests.worlds import EVENTS, LAYOUTS, World
 
 capacities = st.sampled_from([1, 2, 5, 13, 40, 100])
-streams = st.sampled_from([0, 0, 1, 2, 4095])
+streams = st.sampled_from([0, 0, 1, 2, 4096])
 events = st.sampled_from(EVENTS)
 views = st.fixed_dictionaries(
     {
@@ -70,9 +70,11 @@ class Machine(RuleBasedStateMachine):
         segment_rows=st.sampled_from([1, 3, 10, 1000]),
         eager=st.booleans(),
         mapped=st.sampled_from([True, True, False]),
+        shares_from=st.sampled_from([0, 0, 4, 10_000]),
         sampler=samplers,
     )
-    def create(self, layout, capacity, codec, segment_rows, eager, mapped, sampler):
+    def create(self, layout, capacity, codec, segment_rows, eager, mapped, shares_from, sampler):
+        self.patch.setattr(policy, "should_share_obs", lambda _, held: held >= shares_from)
         self.patch.setattr(budget, "has_room_for", lambda _: mapped)
         self.patch.setattr(policy, "segment_goal", lambda *_: (segment_rows, 1))
         self.patch.setattr(policy, "should_flush", lambda *_: eager)
@@ -81,7 +83,7 @@ class Machine(RuleBasedStateMachine):
         self.patch.setattr(write_backs, "MIN_COMPACTED_BYTES", 100)
         self.patch.setattr(journal, "PIECE_BYTES", 60)
         self.patch.setattr(journal, "FLUSH_BYTES", 1 if eager else 1000)
-        self.sampler, self.snapshots = sampler, []
+        self.sampler, self.snapshots, self.begun = sampler, [], []
         self.world, self.model = World(layout), Model(capacity)
         self.replay = mmreplay.open(
             self.path, capacity=capacity, codec=codec, seed=0, sampler=sampler, schema=SCHEMA
@@ -165,9 +167,10 @@ class Machine(RuleBasedStateMachine):
     def check_get(self, replay, view):
         whole = [i for i in self.model.ids if self.model.has_history(i, view["history"])]
         if whole:
-            assert_batch(
-                replay.get(whole, **view), [self.model.transition(i, **view) for i in whole]
-            )
+            expected = [self.model.transition(i, **view) for i in whole]
+            assert_batch(replay.get(whole, **view), expected)
+            for i, row in list(zip(whole, expected, strict=True))[-5:]:
+                assert_batch(replay.get([i], overlap=True, **view), [row])
         for i in {self.model.start - 1, *self.model.ids, len(self.model.rows)} - set(whole):
             with pytest.raises(KeyError):
                 replay.get([i], **view)
@@ -277,6 +280,23 @@ class Machine(RuleBasedStateMachine):
             expected = [self.model.steps(i, **options) for i in ids]
             assert_batch(batch, expected)
             assert_batch(self.replay.get_sequences(ids, **options), expected)
+            assert_batch(self.replay.get_sequences(ids[:1], overlap=True, **options), expected[:1])
+
+    @rule(view=views, overlap=st.booleans())
+    def begin_a_draw(self, view, overlap):
+        """It is collected after any number of other calls."""
+        with suppress(mmreplay.EmptyError):
+            ids = self.replay.sample(3, rng=1, **view).ids.tolist()
+            expected = copy.deepcopy([self.model.transition(i, **view) for i in ids])
+            self.begun.append(
+                (self.replay.sample_async(3, rng=1, overlap=overlap, **view), expected)
+            )
+
+    @precondition(lambda self: self.begun)
+    @rule()
+    def collect_a_draw(self):
+        pending, expected = self.begun.pop(0)
+        assert_batch(pending.result(), expected)
 
     @rule(k=st.integers(-3, 3))
     def navigate(self, k):

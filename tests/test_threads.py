@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import mmreplay
+from mmreplay.storage.io import locked_folder
 from tools.faults import workload
 
 PATIENCE = 60
@@ -112,8 +113,10 @@ def test_other_threads_go_on_during_every_sync(path, tmp_path, monkeypatch, call
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", fsync)
+            patch.setattr(locked_folder, "SLOW_SYNC", 1e6)
             if call == "add":
                 replay._table._writer.appender.deadline = 0
+                replay._table._writer.appender.used_at = -1e9
                 replay.update_priorities([], [])
             else:
                 getattr(replay, call)(*[tmp_path / "saved"] * (call == "snapshot"))

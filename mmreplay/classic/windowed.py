@@ -14,12 +14,13 @@ from mmreplay.classic._adapter import Adapter, Path, shape_of
 from mmreplay.errors import ArgumentError, OutOfRangeError
 from mmreplay.sampling import samplers
 from mmreplay.sampling.samplers import Prioritized
-from mmreplay.schema import MAX_STACK_DEPTH, MAX_STREAMS, Field, Stack
+from mmreplay.schema import MAX_STACK_DEPTH, Field, Stack
 from mmreplay.sources.adding import transitions_of
 
 __all__ = ["PriorityExperienceReplay", "ReplayMemory"]
 
 _NEW_ERROR = 0.5
+_STREAMS = 4096  # The rows of one `append` go round so many.
 
 
 class _Windowed(Adapter):
@@ -72,7 +73,7 @@ class _Windowed(Adapter):
             for name in ("old_state", "new_state"):
                 arrays[name] = self._stacks(arrays[name], name)
             before, actions, rewards, after, ends = arrays.values()
-            streams = np.arange(count) % MAX_STREAMS
+            streams = np.arange(count) % _STREAMS
             step = before, actions, rewards, after, ends.reshape(-1), False
             rows = transitions_of(step, None, streams, count)
             if self._priority is not None:

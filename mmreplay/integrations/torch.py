@@ -1,15 +1,12 @@
 """Handing batches to PyTorch and TorchRL."""
 
-import itertools
+import sys
 from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
 from typing import Any
 
-import numpy as np
-
 from mmreplay._util.values import PathLike, absolute_path, true_or_false, whole_number
-from mmreplay.batch import Batch, mapped
+from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError, CastError, needs, warn
 from mmreplay.replay import Replay
 from mmreplay.sampling.plan import field_names
@@ -20,7 +17,7 @@ from mmreplay.sources.source import Source
 with needs("torch"):
     import torch
 
-from mmreplay.integrations._torch import reading
+from mmreplay.integrations._torch import moving, reading
 from mmreplay.integrations._torch.mixes import MixOrigin
 from mmreplay.integrations._torch.origin import Origin
 from mmreplay.integrations._torch.parent import InParent
@@ -29,29 +26,16 @@ from mmreplay.integrations._torch.plan import Plan, Planner, Rank
 __all__ = ["ReplayDataset", "to_tensordict", "to_torch"]
 
 
-class _Tensors(Batch):
-    __slots__ = ()
-
-    def pin_memory(self) -> Batch:
-        """What DataLoader(pin_memory=True) calls."""
-        return mapped(self, torch.Tensor.pin_memory, _Tensors)
+_Tensors = moving.Tensors  # Pickles of version 0.1.0 have this name.
 
 
 def to_torch(batch: Batch, device: "torch.device | str" = "cpu") -> Batch:
     """The batch with tensors for arrays. On the CPU they share the arrays' memory.
 
-    To a CUDA device they go through pinned memory, and the call does not wait for the copy.
+    To a CUDA device they go through pinned memory, and the call does not wait for the copy. Frames
+    that overlap are moved once, and overlap there too.
     """
-    return mapped(batch, partial(_tensor, torch.device(device)), _Tensors)
-
-
-def _tensor(device: "torch.device", array: object) -> "torch.Tensor":
-    tensor = torch.as_tensor(array)
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    if device.type == "mps" and tensor.dtype == torch.float64:  # which Metal lacks
-        tensor = tensor.float()
-    return tensor.to(device)
+    return moving.on_device(batch, torch.device(device))
 
 
 def to_tensordict(batch: Batch, device: "torch.device | str" = "cpu") -> Any:
@@ -187,14 +171,13 @@ class ReplayDataset(torch.utils.data.IterableDataset):
     ) -> Iterator[Batch]:
         index, workers = worker
         first = index * plan.rank.total + plan.rank.number
-        numbers = itertools.islice(
-            itertools.count(), first, self._batches, workers * plan.rank.total
-        )
+        step = workers * plan.rank.total
+        numbers = range(first, sys.maxsize if self._batches is None else self._batches, step)
+        drawer = reading.Drawer(self._batch_size, self._options, key, draws_ahead=not in_worker)
         with closing(self._planner.origin.follow(plan.settings, in_worker)) as replays:
             for number, replay in zip(numbers, replays, strict=False):
-                draw = reading.draw_method(replay, self._options)
-                rng = np.random.default_rng([*key, number])
-                yield to_torch(draw(self._batch_size, rng=rng, **self._options))
+                following = number + step if number + step in numbers else None
+                yield to_torch(drawer.draw(replay, number, following))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_shared" in state:  # as version 0.1.0 pickled it

@@ -4,11 +4,13 @@ A *ref* names an observation: ``2 * id`` for obs and ``2 * id + 1`` for next_obs
 allowed, a negative id or ref reads as zeros. Ids and refs are C-contiguous int64 arrays.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from mmreplay.batch import Batch
 
 _Array = NDArray[Any]
 _Ids = NDArray[np.int64]
@@ -20,11 +22,16 @@ _Arguments = TypeVarTuple("_Arguments")
 BLOCK: int
 MAX_DEPTH: int
 MAX_STREAMS: int
+SHORT_HORIZON: int
 
 def choose_routines(portable: bool) -> None:
     """Switches the whole process to the portable routines, or back to the fastest."""
 
 def routines() -> str: ...
+def limit_cores(cores: int) -> None: ...
+def usable_cores() -> int:
+    """How many threads may decode one batch, under that limit and this thread's affinity."""
+
 def crc32c(data: bytes | memoryview | _Array, seed: int = 0) -> int: ...
 def recycled(shape: _Shape, dtype: np.dtype[Any]) -> _Array:
     """As `np.empty`, in the memory of earlier batches that are gone."""
@@ -92,7 +99,15 @@ _Layout = tuple[int, int, int, int, int, bool, _Packer | None]
 class Files:
     paths: list[str]
     written: tuple[Written | None, ...]
-    def __init__(self, paths: list[str], salt: int, first: int, layouts: list[_Layout]) -> None: ...
+    def __init__(
+        self,
+        paths: list[str],
+        salt: int,
+        first: int,
+        layouts: list[_Layout],
+        *,
+        shares_obs: bool = False,
+    ) -> None: ...
     def pin(self) -> Files:
         """A copy that goes on showing these bytes, whatever happens to the original."""
     @property
@@ -141,8 +156,80 @@ class Eligibility:
         episode_start: bool = False,
     ) -> None: ...
     @property
-    def starts(self) -> tuple[int, bool] | None:
-        """`stride` and `episode_start`, if they rule anything out. That never changes for an id."""
+    def starts(self) -> Eligibility | None:
+        """Only `stride` and `episode_start`, if they rule anything out."""
+    @property
+    def without_history(self) -> Eligibility: ...
+    @property
+    def reach(self) -> int:
+        """Adding rows can change the verdicts on only so many of each stream's newest."""
+    def settings(self) -> tuple[int, ...]: ...
+
+class Job:
+    """Work that helper threads are doing. If it is dropped unfinished, they stop."""
+
+    def finish(self) -> None:
+        """Helps with what is left. Any thread may call it, also again or in a forked child."""
+
+class Decoding(Job):
+    arrays: list[Any]  # For obs and next_obs. They hold nothing until `finish` has returned.
+
+class Reading(Job):
+    first_number: int  # The first number that the draw took from its generator.
+    numbers: int  # How many it took.
+    @property
+    def is_begun(self) -> bool: ...
+    def batch(self) -> Batch:
+        """Only its ids are there before `finish` has returned."""
+    def result(self) -> Batch:
+        """Finishes the batch."""
+
+# For a frame column, depth and `outer`: the bytes of a strip, the strides of obs in it, and how
+# much further on next_obs lies. Or None if the two cannot overlap.
+_Overlap = Callable[[int, int, int], tuple[int, _Shape, int] | None]
+
+def nested(tree: object, arrays: list[_Array]) -> Any:
+    """The tree, with the array at each place that it names."""
+
+class Recipe:
+    """How to read plain transitions in one call."""
+
+    def __init__(
+        self,
+        columns: list[int],
+        reward_column: int,
+        framed: list[tuple[int, bool, bool]],
+        trees: list[object],
+        *,
+        n_step: int,
+        gamma: float,
+        is_wide: bool,
+        overlap: _Overlap | None,
+        make_batch: type[Batch],
+    ) -> None:
+        """`columns` are as for `take`, with those of next_obs last. A `reward_column` may be -1.
+
+        The trees are of obs, action, next_obs and extras. They name the arrays of the columns, and
+        then obs and next_obs of each frame column, which `framed` says are wanted or not.
+        """
+    def read(self, pin: Log, ids: _Ids, later: bool, /) -> Reading: ...
+
+class Drawer:
+    """Uniform draws for a recipe, from a generator that only the table's lock guards."""
+
+    def __init__(
+        self,
+        recipe: Recipe | None,
+        options: Mapping[str, object],
+        columns: object,
+        rng: np.random.Generator,
+    ) -> None: ...
+    def serves(self, options: Mapping[str, object], columns: object, rng: object, /) -> bool:
+        """Whether these are the same as before, and the options are values that cannot change."""
+    def draw(
+        self, log: Log, count: int, given: np.random.BitGenerator | None, later: bool, /
+    ) -> Reading | None:
+        """Pins the log, and draws as `Log.draw` does. If anything is amiss, it begins nothing."""
 
 class Log:
     def __init__(
@@ -188,6 +275,17 @@ class Log:
         given: tuple[_Array | None, _Array | None] | None = None,
     ) -> list[Any]:
         """The observations of two lists of refs, in new arrays or in those given."""
+    def decode(
+        self, frame_column: int, obs_refs: _Ids | None, next_refs: _Ids | None, later: bool, /
+    ) -> Decoding:
+        """Begins the same, on a pin. With `later`, the caller will not help for some time."""
+    def newest_stack(self, frame_column: int) -> tuple[int, int]:
+        """The depth and `outer` of the newest segment's layout."""
+    def decode_strips(self, frame_column: int, steps: _Ids, later: bool, /) -> Decoding | None:
+        """Each row of `steps` is a stretch of one run. Unless all slide, this returns None.
+
+        The second array has a row for each: its frames, whole and once, in a flat list of values.
+        """
     def copy_records(
         self, frame_column: int, obs_refs: _Ids | None, next_refs: _Ids | None
     ) -> tuple[_Layout, list[_Array]] | None:
@@ -219,6 +317,8 @@ class Log:
         """The id so many steps along each run, or -1."""
     def behind(self, ids: _Ids) -> _Ids:
         """The held rows before each in its run."""
+    def newest_rows(self, count: int) -> _Ids:
+        """Up to so many held rows of each stream, in no order."""
     def drawable(self, ids: _Ids, rule: Eligibility) -> _Flags: ...
     def draw(self, bit_generator: np.random.BitGenerator, count: int, rule: Eligibility) -> _Ids:
         """Uniform draws by rejection; fewer than `count` where drawable ids are rare."""
@@ -235,6 +335,7 @@ class Appender:
     until_id: int
     until_pending: int
     deadline: float
+    used_at: float  # The time of the last `add` or `add_batch` that was not declined at once.
     is_busy: bool  # A packer is running, in the middle of a row.
     def __init__(self, log: Log, plans: tuple[Any, ...], slots: list[Slot]) -> None:
         """`plans` nests the slots as obs, next_obs, action, reward and extras are nested."""
@@ -245,6 +346,8 @@ class Appender:
     @property
     def breaks(self) -> int:
         """Rows that did not continue an open run, and were not said to start one."""
+    def prioritize(self, tree: Tree | None, owner: object = None) -> None:
+        """Lets `add` set priorities in this tree, and raise `owner.highest`."""
     def interrupt(self) -> None:
         """Makes an `add` that is converting its arguments decline."""
     def retire(self) -> None:
@@ -258,7 +361,8 @@ class Appender:
     def enter_segment(self, size: int, *, new_layouts: bool) -> None: ...
     def regroup(self, segment: Files) -> None: ...
     def add(self, *step: object) -> bool:
-        """Takes obs, action, reward, next_obs, terminated, truncated, stream, extras and first.
+        """Takes obs, action, reward, next_obs, terminated, truncated, stream, extras, first and
+        perhaps a priority.
 
         Returns False, with nothing stored, if a rollover is due or they need a closer look.
         """
@@ -298,8 +402,8 @@ class Tree:
     def set(self, ids: _Ids, priorities: NDArray[np.float32], *, mark: bool) -> float:
         """Sets those in the range, and returns their highest. `mark` notes them as changed."""
     def get(self, ids: _Ids) -> NDArray[np.float32]: ...
-    def exclude(self, ids: _Ids) -> None:
-        """From now on these have no mass and no rank, whatever is set."""
+    def allow(self, ids: _Ids, allowed: bool, /) -> None:
+        """Allowed ids get the priority 0. Others have no mass and no rank, whatever is set."""
     def changed(self) -> _Ids: ...
     def forget_changes(self) -> None: ...
     def total(self) -> float: ...

@@ -1,22 +1,49 @@
 """The runs of a store, as users see them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, Unpack
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from mmreplay._util.values import Ids
 from mmreplay.batch import Batch
 from mmreplay.sampling.options import ViewOptions
 from mmreplay.sampling.runs import ENDINGS, Runs
 
+BLOCK_ROWS = 256  # Python shares the integers up to this, so a place in a block takes no memory.
+_COLUMNS = {"first_id": "first", "last_id": "last", "total_reward": "return"}
 
-@dataclass(slots=True, eq=False)
+
+class _Block(dict[str, list[Any]]):
+    """Some episodes, by attribute. An attribute's values become objects when one is first read."""
+
+    __slots__ = ("_rows", "_runs", "_shared")
+
+    def __init__(self, runs: Runs, rows: slice, shared: Mapping[str, object]) -> None:
+        self._runs = runs
+        self._rows = rows
+        self._shared = shared
+
+    def __missing__(self, name: str) -> list[Any]:
+        if name in self._shared:
+            return self.setdefault(name, [self._shared[name]] * BLOCK_ROWS)
+        column = self._runs[_COLUMNS.get(name, name)][self._rows]
+        values = list(column) if column.ndim > 1 else column.tolist()
+        return self.setdefault(name, [ENDINGS[v] for v in values] if name == "ending" else values)
+
+
+@dataclass(init=False, eq=False)
 class Episode:
     """The held part of one run. Its transitions are read only when asked for.
 
     `ending` is None if no end flag closes it, and `has_start` is false if its first steps were
     evicted or never stored.
     """
+
+    # A store may hold millions, so each is only a place in a block.
+    __slots__ = ("_block", "_place")
+    if TYPE_CHECKING:
+        _block: dict[str, list[Any]]
+        _place: int
 
     stream: int
     first_id: int
@@ -29,9 +56,17 @@ class Episode:
     _walk: Callable[..., Ids] = field(repr=False)
     source: int | None = None  # In a mix, the index of its store.
 
+    def __init__(self, *values: object, **named: object) -> None:
+        names = (own.name for own in fields(self))
+        self.__setstate__((None, dict(zip(names, values, strict=False)) | named))
+
+    def __getstate__(self) -> tuple[None, dict[str, object]]:
+        return None, {own.name: getattr(self, own.name) for own in fields(self)}
+
     def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
-        for name, value in ({"source": None} | state[1]).items():  # Older pickles lack it.
-            setattr(self, name, value)
+        values = {"source": None} | state[1]  # Older pickles lack it.
+        self._block = {name: [value] for name, value in values.items()}
+        self._place = 0
 
     @property
     def complete(self) -> bool:
@@ -49,13 +84,30 @@ class Episode:
         return self.length
 
 
+def _attribute(name: str) -> property:
+    def read(episode: Episode) -> object:
+        return episode._block[name][episode._place]
+
+    def write(episode: Episode, value: object) -> None:
+        episode._block[name][episode._place] = value
+
+    return property(read, write)
+
+
+for _field in fields(Episode):
+    setattr(Episode, _field.name, _attribute(_field.name))
+
+
 def episodes_of(
     runs: Runs, source: int | None, get: Callable[..., Batch], walk: Callable[..., Ids]
 ) -> list[Episode]:
-    totals = runs["return"]
-    columns = [runs[name].tolist() for name in ("stream", "first", "last", "length")]
-    columns.append(list(totals) if totals.ndim > 1 else totals.tolist())
-    columns += [[ENDINGS[code] for code in runs["ending"].tolist()], runs["has_start"].tolist()]
-    count = len(totals)
-    shared = [get] * count, [walk] * count, [source] * count
-    return list(map(Episode, *columns, *shared))
+    shared = {"_get": get, "_walk": walk, "source": source}
+    count = len(runs["first"])
+    episodes = list(map(object.__new__, [Episode] * count))
+    for first in range(0, count, BLOCK_ROWS):
+        rows = slice(first, first + BLOCK_ROWS)
+        block = _Block(runs, rows, shared)
+        for place, episode in enumerate(episodes[rows]):
+            episode._block = block
+            episode._place = place
+    return episodes

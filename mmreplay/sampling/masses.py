@@ -1,6 +1,7 @@
 """Distributions over the ids held, as they stand for the length of one call."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from mmreplay._util.values import Floats, Ids
 
 SUMMED_RANKS = 1024
 MOST_TRIES = 1 << 16  # in one round
+FEW_TRIES = 16  # If under a quarter of so many succeed, the eligible ids get a tree of their own.
 MIN_TRIES = 4096  # Rejection goes on until fewer than 1 in 256 of so many tries succeed.
 
 
@@ -64,8 +66,16 @@ class Equal(Masses):
 
 
 class Proportional(Masses):
-    def __init__(self, tree: kernel.Tree, *, is_stratified: bool) -> None:
+    def __init__(
+        self,
+        tree: kernel.Tree,
+        narrowed: Callable[[kernel.Eligibility], kernel.Tree] | None,
+        *,
+        is_stratified: bool,
+    ) -> None:
+        """`narrowed` gives a tree with the same masses, of only the ids that a rule allows."""
         self._tree = tree
+        self._narrowed = narrowed
         self.is_stratified = is_stratified
 
     def summary(self) -> MassSummary:
@@ -101,9 +111,13 @@ class Proportional(Masses):
             return ids
         ids = ids[eligible]
         tries = count
-        while len(ids) < count and tries < max(
-            min(MIN_TRIES, log.stop - log.start), 256 * len(ids)
-        ):
+        while len(ids) < count:
+            if self._narrowed and tries >= FEW_TRIES and 4 * len(ids) < tries:
+                rest = Proportional(self._narrowed(rule.without_history), None, is_stratified=False)
+                more = rest.by_rejection(log, rule, count - len(ids), rng, stratified=False)
+                return np.concatenate([ids, more])
+            if tries >= max(min(MIN_TRIES, log.stop - log.start), 256 * len(ids)):
+                break
             wanted = min((count - len(ids)) * tries // (len(ids) + 1) + 8, MOST_TRIES)
             more = self._find(rng.random(wanted))
             ids = np.concatenate([ids, more[log.drawable(more, rule)]])
@@ -119,7 +133,7 @@ class Ranks(Proportional):
     """
 
     def __init__(self, tree: kernel.Tree, alpha: float, *, is_stratified: bool) -> None:
-        super().__init__(tree, is_stratified=is_stratified)
+        super().__init__(tree, None, is_stratified=is_stratified)
         self._buckets, self._counts = tree.buckets()
         last = np.cumsum(self._counts)
         self._shares = _rank_sums(last - self._counts, last, alpha)

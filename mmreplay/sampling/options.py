@@ -21,6 +21,7 @@ class ViewOptions(TypedDict, total=False):
     padding: Literal["zero", "repeat"]
     fields: str | Iterable[str] | None
     reward_transform: Callable[[Array], ArrayLike] | None
+    overlap: bool
 
 
 class View(NamedTuple):
@@ -32,6 +33,7 @@ class View(NamedTuple):
     repeat: bool
     fields: tuple[str, ...]
     reward_transform: Callable[[Array], object] | None
+    overlap: bool
 
 
 class Sequences(NamedTuple):
@@ -49,6 +51,7 @@ def _checked_view(
     padding: object = "zero",
     fields: object = None,
     reward_transform: object = None,
+    overlap: object = False,
     **unknown: object,
 ) -> View:
     if unknown:
@@ -63,6 +66,7 @@ def _checked_view(
         one_of(padding, "padding", ("zero", "repeat")) == "repeat",
         field_names(fields),
         reward_transform,
+        true_or_false(overlap, "overlap"),
     )
 
 

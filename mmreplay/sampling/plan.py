@@ -1,22 +1,22 @@
 """Reading the leaves that `fields` names, and nesting them as they were added."""
 
-from collections.abc import Callable, Iterable
-from functools import lru_cache
-from operator import itemgetter
+from collections.abc import Iterable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from mmreplay._util.tree import leaves
-from mmreplay._util.values import Array, Ids
+from mmreplay import kernel
+from mmreplay._util.tree import leaves, map_leaves
+from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError, EmptyError, NotHeldError
+from mmreplay.sampling.frames import Frames, Wanted, overlap_of
 from mmreplay.schema import Leaf, Tree
 from mmreplay.storage.columns import Columns
-from mmreplay.storage.columns.column import FrameColumn
-from mmreplay.storage.columns.encoded import gather_encoded
 from mmreplay.storage.pin import Pin
 from mmreplay.storage.store import Store
 
+MOST_COLUMNS = 500  # in one call of the kernel
 GROUPS = ("obs", "action", "reward", "next_obs", "extras")
 FLAGS = ("terminated", "truncated", "has_next_obs", "streams", "is_first", "ids")
 ALWAYS_READ = (*FLAGS, "discount", "steps")
@@ -66,17 +66,9 @@ def _prune(tree: Tree, path: str, names: list[str]) -> object:
     return {key: part for key, part in parts.items() if part is not None}
 
 
-def _nester(tree: object, places: dict[str, int]) -> Callable[[list[Array]], object]:
-    """A function that nests arrays like `tree`, given where in a list each leaf's array is."""
-    if isinstance(tree, Leaf):
-        return itemgetter(places[tree.name])
-    if isinstance(tree, dict):
-        named = [(key, _nester(part, places)) for key, part in tree.items()]
-        return lambda arrays: {key: nest(arrays) for key, nest in named}
-    if isinstance(tree, tuple):
-        parts = [_nester(part, places) for part in tree]
-        return lambda arrays: tuple(nest(arrays) for nest in parts)
-    return lambda _: None
+def _places_like(tree: object, places: dict[str, int]) -> object:
+    """The tree with each leaf's place in a list of arrays, for `kernel.nested`."""
+    return map_leaves(tree, lambda leaf: leaf and places[leaf.name])
 
 
 class ReadPlan:
@@ -94,6 +86,7 @@ class ReadPlan:
         values = wanted["action"] + wanted["extras"]
         now = [leaf for leaf in wanted["obs"] if leaf.name not in columns.frame_names]
         later = [leaf for leaf in wanted["next_obs"] if leaf.name not in columns.frame_names]
+        self._columns = columns
         self._values = [columns.index[leaf.name] for leaf in values]
         self._now = [columns.index[leaf.name] for leaf in now]
         self._later = [~columns.index[leaf.name] for leaf in later]
@@ -104,29 +97,50 @@ class ReadPlan:
         # `read` lists the values, the fixed obs, the fixed next_obs, and both of each framed leaf.
         places = {leaf.name: i for i, leaf in enumerate(values + now)}
         next_places = {leaf.name: len(places) + i for i, leaf in enumerate(later)}
-        self._framed: list[tuple[FrameColumn, bool, bool]] = []
+        self._framed: list[Wanted] = []
         for column in columns.framed:
             leaf = column.leaf
             if leaf in wanted["obs"] or leaf in wanted["next_obs"]:
                 places[leaf.name] = len(values + now + later) + 2 * len(self._framed)
                 next_places[leaf.name] = places[leaf.name] + 1
-                self._framed.append((column, leaf in wanted["obs"], leaf in wanted["next_obs"]))
-        self._nesters = [
-            _nester(trees[group], next_places if group == "next_obs" else places)
+                self._framed.append(
+                    Wanted(column, leaf in wanted["obs"], leaf in wanted["next_obs"])
+                )
+        self.has_frames = bool(self._framed)
+        self._trees = [
+            _places_like(trees[group], next_places if group == "next_obs" else places)
             for group in ("obs", "action", "next_obs", "extras")
         ]
 
-    def read(
-        self,
-        pin: Pin,
-        ids: Ids,
-        last: Ids,
-        histories: tuple[Ids, Ids] | None = None,
-        *,
-        encoded: bool = False,
-    ) -> tuple[Any, ...]:
-        """obs, action, next_obs and extras. next_obs is of `last`; `histories` overrides both."""
+    def recipe(self, n_step: int, gamma: float, *, overlap: bool) -> kernel.Recipe | None:
+        """The kernel's way to read such transitions in one call, if it has one."""
+        reward = self._columns.by_name["reward"].leaf
+        can_sum = not self.reward_column or (reward.dtype == np.float32 and not reward.shape)
+        columns = self._values + self._now + self._later
+        if n_step > (kernel.SHORT_HORIZON if can_sum else 1) or len(columns) > MOST_COLUMNS:
+            return None
+        return kernel.Recipe(
+            columns,
+            self.reward_column[0] if self.reward_column else -1,
+            [(column.number, has_obs, has_next) for column, has_obs, has_next in self._framed],
+            self._trees,
+            n_step=n_step,
+            gamma=gamma,
+            is_wide=self.wide_rewards,
+            overlap=partial(overlap_of, self._columns.framed, n_step) if overlap else None,
+            make_batch=Batch,
+        )
+
+    def read(self, frames: Frames) -> tuple[Any, ...]:
+        """obs, action, next_obs and extras. The frames are begun first, since they take longest."""
+        decoded = []
+        for wanted in self._framed:
+            decoded += frames.begin(wanted)
+        pin = frames.pin
         log = pin.log
+        ids = frames.ids
+        last = frames.last
+        histories = frames.histories
         if histories is None and last is ids:
             arrays = log.take(self._values + self._now + self._later, ids)
         elif histories is None:
@@ -137,19 +151,18 @@ class ReadPlan:
         for place, leaf in self.mutable.items() if pin.write_backs else ():
             if leaf.name in pin.write_backs:
                 pin.write_backs[leaf.name].apply(ids, arrays[place])
-        if self._framed:
-            refs, next_refs = histories or (log.refs(ids, after=False), log.refs(last, after=True))
-            for column, has_obs, has_next_obs in self._framed:
-                sides = refs if has_obs else None, next_refs if has_next_obs else None
-                if encoded:
-                    arrays += gather_encoded(log, column, pin.threads, *sides)
-                else:
-                    arrays += log.gather(column.number, *sides)
-        obs, action, next_obs, extras = self._nesters
-        return obs(arrays), action(arrays), next_obs(arrays), extras(arrays)
+        arrays += decoded
+        return tuple(kernel.nested(tree, arrays) for tree in self._trees)
 
 
 _recent_plan = lru_cache(maxsize=64)(ReadPlan)
+
+
+@lru_cache(maxsize=64)
+def recipe_of(
+    columns: Columns, fields: tuple[str, ...], n_step: int, gamma: float, overlap: bool
+) -> kernel.Recipe | None:
+    return _recent_plan(columns, fields).recipe(n_step, gamma, overlap=overlap)
 
 
 def plan_of(store: Store | Pin, fields: tuple[str, ...]) -> ReadPlan:

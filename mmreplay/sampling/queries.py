@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._util.values import MAX_ID, Array, Flags, Ids, as_ids
+from mmreplay.sampling.frames import Frames
 from mmreplay.sampling.plan import full_name, plan_of
 from mmreplay.schema import Leaf, Tree
 from mmreplay.storage.pin import Pin
@@ -38,7 +39,10 @@ def column(pin: Pin, ids: object, name: str) -> Any:
     group = path.partition(".")[0]
     if group == "reward":
         return log.take(plan.reward_column, rows)[0]
-    value = plan.read(pin, rows, rows)[("obs", "action", "next_obs", "extras").index(group)]
+    frames = Frames(pin, rows, rows, None, [])
+    value = plan.read(frames)[("obs", "action", "next_obs", "extras").index(group)]
+    for decoding in frames.decodings:
+        decoding.finish()
     assert pin.columns.schema is not None
     return _descend(pin.columns.schema[group.removeprefix("next_")], value, group, path)
 

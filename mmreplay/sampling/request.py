@@ -19,6 +19,8 @@ class Request:
     replace: bool = True
     beta: float = 0.0
     hindsight: Hindsight | None = None
+    # If this is a list, reads may leave their batches unfinished, and add their jobs to it.
+    pending: list[kernel.Job] | None = None
 
     def eligibility(self) -> kernel.Eligibility:
         horizon = self.view.n_step if self.full_windows else 0

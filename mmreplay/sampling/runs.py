@@ -37,10 +37,13 @@ def runs_of(pin: Pin, known: Runs | None = None, advance: Advance = unwatched) -
             advance(len(ids))
     if log.start == log.stop:
         return None
-    table = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-    table = _joined(table)
-    order = np.argsort(table["first"])
-    return {name: column[order] for name, column in table.items()}
+    # Each column replaces the one before, so that there is never a second copy of the table.
+    table = {name: np.concatenate([own.pop(name) for own in pieces]) for name in list(pieces[0])}
+    _join(table)
+    order = np.argsort(table["first"], kind="stable")
+    for name in table:
+        table[name] = table[name][order]
+    return table
 
 
 def ids_of(pin: Pin, first: int, length: int = MAX_ID) -> Ids:
@@ -72,18 +75,19 @@ def _pieces(pin: Pin, ids: Ids) -> Runs:
         "last": lasts,
         "has_start": is_first,
         "continues": continues,
-        "ending": np.where(terminated, 1, 2 * truncated),
+        "ending": np.where(terminated, 1, 2 * truncated).astype(np.int8),
         "length": np.bincount(labels),
         "return": returns,
     }
 
 
-def _joined(table: Runs) -> Runs:
+def _join(table: Runs) -> None:
     """Joins each piece to the one before it in its stream, where it continues that."""
     order = np.lexsort((table["first"], table["stream"]))
-    changes = np.diff(table["stream"][order], prepend=-1) != 0
-    cuts = np.flatnonzero(~table["continues"][order] | changes)
-    firsts = order[cuts]
-    lasts = order[np.append(cuts[1:], len(order)) - 1]
-    sums = {name: np.add.reduceat(table[name][order], cuts) for name in ("length", "return")}
-    return sums | {k: table[k][firsts] for k in _OF_FIRST} | {k: table[k][lasts] for k in _OF_LAST}
+    begins = ~table["continues"][order] | (np.diff(table["stream"][order], prepend=-1) != 0)
+    for name in ("length", "return"):
+        table[name] = np.add.reduceat(table[name][order], np.flatnonzero(begins))
+    for names, chosen in (_OF_FIRST, begins), (_OF_LAST, np.roll(begins, -1)):
+        places = order[chosen]
+        for name in names:
+            table[name] = table[name][places]

@@ -21,6 +21,8 @@ from mmreplay.errors import ArgumentError, CastError, DamageError
 from mmreplay.sampling.masses import Equal, Masses, Proportional, Ranks
 
 MAX_ALPHA = 6.0  # Beyond this, the mass of a float32 priority may not fit a float64.
+Rule: TypeAlias = kernel.Eligibility | None
+TreeFor: TypeAlias = Callable[[Rule], kernel.Tree]  # The priorities of the rows that it allows.
 Odds: TypeAlias = tuple[Floats | None, Array | None]
 
 
@@ -30,7 +32,7 @@ class Sampler(ABC):
     _uses_priorities: ClassVar[bool]
 
     @abstractmethod
-    def _masses(self, log: kernel.Log, priorities: Callable[[], kernel.Tree]) -> Masses:
+    def _masses(self, log: kernel.Log, rule: Rule, tree_for: TreeFor) -> Masses:
         """The distribution over the ids held. Priorities are loaded only if it asks for them."""
 
     @abstractmethod
@@ -47,7 +49,7 @@ class Uniform(Sampler):
 
     _uses_priorities: ClassVar[bool] = False
 
-    def _masses(self, log: kernel.Log, priorities: Callable[[], kernel.Tree]) -> Masses:
+    def _masses(self, log: kernel.Log, rule: Rule, tree_for: TreeFor) -> Masses:
         return Equal(log)
 
     def _odds(self, masses: Floats, total: float, least: float, beta: float) -> tuple[None, None]:
@@ -80,12 +82,16 @@ class Prioritized(Sampler):
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
-    def _masses(self, log: kernel.Log, priorities: Callable[[], kernel.Tree]) -> Masses:
-        tree = priorities()
-        tree.configure(self.alpha, self.epsilon, ranked=self.rank_based)
+    def _masses(self, log: kernel.Log, rule: Rule, tree_for: TreeFor) -> Masses:
+        def configured(allowing: Rule) -> kernel.Tree:
+            tree = tree_for(allowing)
+            tree.configure(self.alpha, self.epsilon, ranked=self.rank_based)
+            return tree
+
+        tree = configured(rule and rule.starts)
         if self.rank_based:
             return Ranks(tree, self.alpha, is_stratified=self.stratified)
-        return Proportional(tree, is_stratified=self.stratified)
+        return Proportional(tree, configured, is_stratified=self.stratified)
 
     def _odds(
         self, masses: Floats, total: float, least: float, beta: float

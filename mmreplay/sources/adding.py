@@ -57,8 +57,17 @@ class Adding(ABC):
         """
         destination = self._destination
         with destination.lock:
-            if priority is None and destination.fast_append.add(
-                obs, action, reward, next_obs, terminated, truncated, stream, extras, first
+            if destination.fast_append.add(
+                obs,
+                action,
+                reward,
+                next_obs,
+                terminated,
+                truncated,
+                stream,
+                extras,
+                first,
+                priority,
             ):
                 return
         step = obs, action, reward, next_obs, terminated, truncated

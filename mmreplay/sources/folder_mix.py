@@ -76,6 +76,11 @@ class PooledMix(Mix):
         return self._rng, nullcontext()
 
     def _draw(self, request: Request, rng: "np.random.Generator | None") -> Batch:
+        return self._begin_draw(request, rng)()
+
+    def _begin_draw(
+        self, request: Request, rng: "np.random.Generator | None"
+    ) -> Callable[[], Batch]:
         def ask(asked: dict[int, DrawRequest]) -> dict[int, Proposal]:
             calls = {k: methodcaller("propose", request, own) for k, own in asked.items()}
             answers: dict[int, Proposal] = self._ask(calls)
@@ -86,7 +91,7 @@ class PooledMix(Mix):
         drawn = pooled.draw(
             summaries, ask, request.count, rng or self._rng, replace=request.replace
         )
-        return drawn.batch(self._sampler, request.beta)
+        return partial(drawn.batch, self._sampler, request.beta)
 
 
 class FolderMix(PooledMix):

@@ -13,6 +13,7 @@ from mmreplay.batch import Batch, joined
 from mmreplay.errors import ArgumentError, CastError, EmptyError
 from mmreplay.replay import Replay
 from mmreplay.sampling.request import Request
+from mmreplay.sampling.samplers import Odds
 from mmreplay.sources.mixes import Mix
 
 
@@ -40,6 +41,11 @@ class ListMix(Mix):
         return self.replays[0]._own_generator()
 
     def _draw(self, request: Request, rng: "np.random.Generator | None") -> Batch:
+        return self._begin_draw(request, rng)()
+
+    def _begin_draw(
+        self, request: Request, rng: "np.random.Generator | None"
+    ) -> Callable[[], Batch]:
         whole_number(request.count, "batch_size", 1)
         sizes = np.array([len(table.ids) for table in self._tables()])
         self._shared_schema()
@@ -60,14 +66,11 @@ class ListMix(Mix):
             for table, mark in marks:
                 table.rewind_generator(mark)
             raise
-        for part in parts:
-            if part.probabilities is None:
-                part.probabilities = 1 / sizes[part.source]
-            part.weights = None
         self._drop_unshared(parts)
-        batch: Batch = joined(parts)
-        self._weigh(batch, sizes, shares, request.beta)
-        return batch
+        probabilities, weights = self._odds(parts, sizes, shares, request.beta)
+        for part in parts:
+            part.probabilities = part.weights = None
+        return lambda: replace(joined(parts), probabilities=probabilities, weights=weights)
 
     def _parts(
         self, request: Request, sizes: Array, shares: Array, rng: "np.random.Generator | None"
@@ -105,7 +108,7 @@ class ListMix(Mix):
         counts: Array = np.diff(ends.astype(np.int64), prepend=0)
         return counts
 
-    def _weigh(self, batch: Batch, sizes: Array, shares: Array, beta: float) -> None:
+    def _odds(self, parts: list[Batch], sizes: Array, shares: Array, beta: float) -> Odds:
         """Weights undo the priorities within each store, on one scale. They leave the shares be.
 
         On that scale, a row's mass is its probability as a multiple of its store's uniform one.
@@ -113,14 +116,17 @@ class ListMix(Mix):
         used = [(table, sizes[k]) for k, table in enumerate(self._tables()) if shares[k]]
         samplers = [table.sampler for table, _ in used if table.sampler._uses_priorities]
         if not samplers:
-            batch.probabilities = None
-            return
-        masses = batch.probabilities * sizes[batch.source]
+            return None, None
+        stores = np.concatenate([part.source for part in parts])
+        within = np.concatenate(
+            [1 / sizes[p.source] if p.probabilities is None else p.probabilities for p in parts]
+        )
+        masses = within * sizes[stores]
         summaries = [(table.mass(), size) for table, size in used]
         least = min(m.least / m.total * size if m.total else 1.0 for m, size in summaries)
         weights = [sampler._odds(masses, 1.0, least, beta)[1] for sampler in samplers]
-        batch.weights = np.array(weights).min(axis=0)  # If any normalizes by the buffer, all do.
-        batch.probabilities *= shares[batch.source]
+        # If any store normalizes by the buffer, all do.
+        return within * shares[stores], np.array(weights).min(axis=0)
 
 
 def _checked_shares(shares: object, count: int) -> Array:

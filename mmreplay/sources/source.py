@@ -25,12 +25,14 @@ from mmreplay.errors import ArgumentError, CastError, EmptyError
 from mmreplay.sampling import epochs, queries, runs
 from mmreplay.sampling.episodes import Episode, episodes_of
 from mmreplay.sampling.options import Sequences, ViewOptions, sequences_of, view_of
+from mmreplay.sampling.pending import Job, PendingBatch, PendingJobs
 from mmreplay.sampling.request import Request
 from mmreplay.sampling.transforms.hindsight import Hindsight
 from mmreplay.sources import routing
 from mmreplay.sources.gathering import OneTable
 from mmreplay.sources.passes import PassOptions, batches_of_passes
 from mmreplay.table import Table
+from mmreplay.table.fast_draw import FastDraw
 
 Result = TypeVar("Result")
 Calls = Mapping[int, Callable[[Table], Result]]  # by the number of the store
@@ -42,6 +44,8 @@ class Source(ABC):
     A source says how to reach its tables, how to draw from them, and how users name their rows.
     In a mix, a row's name is its id and its `source`.
     """
+
+    _fast_draw = FastDraw(None)
 
     @abstractmethod
     def _store_count(self) -> int: ...
@@ -63,6 +67,16 @@ class Source(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def _begin_draw(
+        self, request: Request, rng: "np.random.Generator | None"
+    ) -> Batch | Callable[[], Batch]:
+        """As `_draw`, but may leave jobs in `request.pending`.
+
+        A source that must copy frames from its stores' batches returns a function that does so.
+        """
+        request.pending = None
+        return self._draw(request, rng)
 
     def _locate(self, ids: object, source: object) -> tuple[Ids, Ids]:
         """Each row's id in its own store, and that store's number."""
@@ -122,6 +136,12 @@ class Source(ABC):
 
         With `full_windows`, only those that have all `n_step` steps, or terminate.
         """
+        is_ordinary = hindsight is None and replace is True and full_windows is False
+        if (
+            is_ordinary
+            and (batch := self._fast_draw.sample(batch_size, beta, rng, view)) is not None
+        ):
+            return batch
         request = _request(view, None, full_windows, batch_size, replace, beta, hindsight)
         return self._draw(request, None if rng is None else as_generator(rng))
 
@@ -152,6 +172,55 @@ class Source(ABC):
         )
         request = _request(view, sequences, full_windows, batch_size, replace, beta, hindsight)
         return self._draw(request, None if rng is None else as_generator(rng))
+
+    def sample_async(
+        self,
+        batch_size: int,
+        *,
+        replace: bool = True,
+        beta: float = 0.4,
+        rng: Seed = None,
+        full_windows: bool = False,
+        hindsight: Hindsight | None = None,
+        **view: Unpack[ViewOptions],
+    ) -> PendingBatch:
+        """Draws as `sample` does, and leaves the frames to be decoded on other threads.
+
+        `result()` is the batch that `sample` would have returned now, whatever happens meanwhile.
+        """
+        is_ordinary = hindsight is None and replace is True and full_windows is False
+        if is_ordinary and (begun := self._fast_draw.begin(batch_size, beta, rng, view, True)):
+            return begun
+        request = _request(view, None, full_windows, batch_size, replace, beta, hindsight)
+        return self._draw_async(request, rng)
+
+    def sample_sequences_async(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        pad: bool = False,
+        cross_runs: bool = False,
+        stride: int = 1,
+        episode_starts: bool = False,
+        replace: bool = True,
+        beta: float = 0.4,
+        rng: Seed = None,
+        full_windows: bool = False,
+        hindsight: Hindsight | None = None,
+        **view: Unpack[ViewOptions],
+    ) -> PendingBatch:
+        """As `sample_async`, for `sample_sequences`."""
+        sequences = sequences_of(
+            length, pad=pad, cross_runs=cross_runs, stride=stride, episode_starts=episode_starts
+        )
+        request = _request(view, sequences, full_windows, batch_size, replace, beta, hindsight)
+        return self._draw_async(request, rng)
+
+    def _draw_async(self, request: Request, rng: Seed) -> PendingBatch:
+        jobs = request.pending = list[Job]()
+        whole = self._begin_draw(request, None if rng is None else as_generator(rng))
+        return PendingJobs(jobs, whole)
 
     def get(self, ids: ArrayLike, *, source: object = None, **view: Unpack[ViewOptions]) -> Batch:
         """These transitions. Raises KeyError if an id, or its history, is not held."""
@@ -226,15 +295,20 @@ class Source(ABC):
         """The runs held, oldest first; with `complete`, only those with their start and end."""
         found = []
         for number, own in enumerate(self._ask_all(methodcaller("read", runs.runs_of))):
-            if own is not None:
-                stores = np.full(len(own["first"]), number)
-                firsts, sources = self._name(own["first"], stores)
-                named = own | {"first": firsts, "last": self._name(own["last"], stores)[0]}
-                source = None if sources is None else number
-                found += episodes_of(named, source, self.get, self._run_ids)
+            if own is None:
+                continue
+            if complete:
+                kept = own["has_start"] & (own["ending"] > 0)
+                own = {name: column[kept] for name, column in own.items()}
+            stores = np.full(len(own["first"]), number)
+            firsts, sources = self._name(own["first"], stores)
+            named = own | {"first": firsts, "last": self._name(own["last"], stores)[0]}
+            found += episodes_of(
+                named, None if sources is None else number, self.get, self._run_ids
+            )
         if self._store_count() > 1:
             found.sort(key=lambda episode: (episode.source, episode.first_id))
-        return [episode for episode in found if episode.complete or not complete]
+        return found
 
     def _run_ids(self, first: int, length: int, source: int | None = None) -> Ids:
         found = self._route(partial(_run_ids, length=length), [first], source)

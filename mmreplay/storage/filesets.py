@@ -32,6 +32,7 @@ class FileSet(kernel.Files):
         self.name = info.name
         self.sealed = info.sealed
         self.frame_layouts = info.layouts
+        self.shares_obs = info.shares_obs
         self.suffixes = columns.suffixes if columns else ["journal"]
         self._identity = info
         framed = zip(columns.framed if columns else (), info.layouts, strict=True)
@@ -40,15 +41,22 @@ class FileSet(kernel.Files):
             info.salt,
             info.first,
             [column.kernel_layout(layout) for column, layout in framed],
+            shares_obs=info.shares_obs,
         )
 
     @classmethod
     def new(
-        cls, folder: str, columns: Columns | None, first: int, layouts: tuple[FrameLayout, ...] = ()
+        cls,
+        folder: str,
+        columns: Columns | None,
+        first: int,
+        layouts: tuple[FrameLayout, ...] = (),
+        *,
+        shares_obs: bool = False,
     ) -> "FileSet":
         salt = int.from_bytes(os.urandom(4))
         info = SetInfo(new_name(first), salt, [], [], sealed=False, first=first, layouts=layouts)
-        return cls(folder, info, columns)
+        return cls(folder, replace(info, shares_obs=shares_obs), columns)
 
     @classmethod
     def load(

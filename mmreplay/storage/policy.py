@@ -1,5 +1,7 @@
 """When to write pending rows out, and when to start a new segment. No reader depends on this."""
 
+import math
+
 MIN_SEGMENT_BYTES = 1 << 20
 TINY_SEGMENT_BYTES = 32 << 10
 MAX_SEGMENT_BYTES = 1 << 30
@@ -7,16 +9,28 @@ SEGMENTS = 64  # of a full, bounded store; so disk use is about 1/64 above what 
 ROLLOVER_BYTES = 256 << 10
 
 
-def segment_goal(capacity: int | None, held: int, streams: int, rows: int) -> tuple[int, int]:
+def segment_goal(
+    capacity: int | None, held: int, streams: int, rows: int, has_frames: bool
+) -> tuple[int, int]:
     """The rows and the bytes that a segment of `rows` rows must both reach to be sealed.
 
     Each stream starts each segment with a whole stack and a key frame, so a segment should give it
     a few hundred rows. But whole segments are evicted, so they must stay small beside `capacity`.
+    Without frames a start costs about one row, and the two wastes are least where they are equal.
     """
     if capacity is None:
         return max(16_384, 256 * streams, held // 16), MIN_SEGMENT_BYTES
-    goal = max(capacity // SEGMENTS, min(256 * streams, capacity // 4), min(32 * streams, capacity))
+    if has_frames:
+        goal = max(min(256 * streams, capacity // 4), min(32 * streams, capacity))
+    else:
+        goal = min(math.isqrt(3 * capacity * streams // 4), capacity // 4)
+    goal = max(goal, capacity // SEGMENTS)
     return goal, TINY_SEGMENT_BYTES if rows >= capacity // 4 else MIN_SEGMENT_BYTES
+
+
+def should_share_obs(size: int, held: int) -> bool:
+    """Whether small observations of `size` bytes are worth storing once, in format version 2."""
+    return size >= 64 and size * held >= 4 << 20
 
 
 def should_flush(pending_bytes: int, pending_rows: int, streams: int) -> bool:

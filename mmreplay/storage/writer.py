@@ -27,6 +27,8 @@ from mmreplay.storage.io.locked_folder import LockedFolder
 from mmreplay.storage.store import Store
 from mmreplay.transitions import Transitions
 
+MAX_STREAMS_JOURNAL_BYTES = 256 << 10
+MOST_LAG = 1.0  # seconds
 MIN_BREAKS = 50  # Fewer may be chance, such as the first short episodes with no end flag.
 
 
@@ -81,6 +83,16 @@ class Writer:
     @property
     def commit_is_due(self) -> bool:
         return kernel.clock() >= self.appender.deadline
+
+    @property
+    def may_commit_later(self) -> bool:
+        """Whether the commit that is due may be synced in the background.
+
+        A caller that has not written for a whole interval waits, because its rows are overdue and
+        it may not come back to hear of a failure. So does one that the disk cannot keep up with.
+        """
+        is_busy = kernel.clock() - self.appender.used_at < self._interval
+        return is_busy and self.commits.keep_up(self._interval + MOST_LAG)
 
     def make_commit_due(self) -> None:
         self.appender.deadline = -math.inf
@@ -170,7 +182,9 @@ class Writer:
     def _goal(self, segment: FileSet) -> tuple[int, int]:
         log = self.store.log
         capacity = self.store.settings.capacity
-        return policy.segment_goal(capacity, log.stop - log.start, log.n_streams, segment.rows)
+        held = log.stop - log.start
+        has_frames = bool(self.store.columns.framed)
+        return policy.segment_goal(capacity, held, log.n_streams, segment.rows, has_frames)
 
     def _roll_over(self) -> None:
         """Begins a segment, unless the newest is open, has room, and has the chosen layouts."""
@@ -190,7 +204,10 @@ class Writer:
         if new_layouts:
             appender.update_digests()
         appender.enter_segment(0, new_layouts=new_layouts)
-        segment = FileSet.new(store.path, store.columns, store.log.stop, layouts)
+        first = store.log.stop
+        shares_obs = policy.should_share_obs(store.columns.paired_bytes, first - store.log.start)
+        shares_obs |= last is not None and last.shares_obs
+        segment = FileSet.new(store.path, store.columns, first, layouts, shares_obs=shares_obs)
         kept = (*(s for s in store.segments if s.rows), segment)
         store.log.set_segments(kept, store.log.start, store.log.stop)
         self._evict()
@@ -211,7 +228,8 @@ class Writer:
 
     def flush_if_due(self) -> None:
         pending_rows = self.store.log.stop - self._flushed_at
-        if policy.should_flush(self.appender.pending_size, pending_rows, self.store.log.n_streams):
+        streams = self.store.log.n_streams if self.store.columns.framed else 0
+        if policy.should_flush(self.appender.pending_size, pending_rows, streams):
             self.flush()
 
     def flush(self) -> None:
@@ -296,7 +314,8 @@ class Writer:
         self.appender.update_digests()
         table = self.store.log.stream_states()
         journal = self.store.journal(STREAMS_JOURNAL)
-        if journal.size >= max(kernel.BLOCK // 2, 16 * len(table)) or not journal.is_open:
+        most = max(kernel.BLOCK // 2, min(16 * len(table), MAX_STREAMS_JOURNAL_BYTES))
+        if journal.size >= most or not journal.is_open:
             journal.replace([table])
         else:
             journal.append(table)

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay._util import background
 from mmreplay._util.state import child_generator, copy_of_metadata
 from mmreplay.errors import (
     ArgumentError,
@@ -97,7 +98,7 @@ class Access:
         """Runs a call that changes the store, after a commit if one is due."""
         writer = self._writer
         if may_commit and writer is not None and writer.commit_is_due:
-            self.commit()
+            self._commit(self._begin_checked_commit, later=writer.may_commit_later)
         self._require_idle()  # A signal handler must not wait for the lock during a sync.
         with self.lock:
             self._require_idle()
@@ -115,6 +116,10 @@ class Access:
         try:
             return work(writer)
         finally:
+            state = self._state
+            tree = state.priorities.loaded_tree if state.sampler._uses_priorities else None
+            writer.appender.prioritize(tree, state.priorities)
+            writer.appender.used_at = kernel.clock()
             if not writer.backend.failure:
                 self.fast_append = writer.appender
 
@@ -131,18 +136,20 @@ class Access:
             )
 
     def commit(self) -> None:
-        def begin(writer: Writer) -> None:
-            folder_of(writer).lock.check()  # Even with nothing to write, the store must be there.
-            self._begin_commit(writer)
+        self._commit(self._begin_checked_commit)
 
-        self._commit(begin)
+    def _begin_checked_commit(self, writer: Writer) -> None:
+        folder_of(writer).lock.check()  # Even with nothing to write, the store must be there.
+        self._begin_commit(writer)
 
-    def _commit(self, begin: Callable[[Writer], Result]) -> Result:
+    def _commit(self, begin: Callable[[Writer], Result], *, later: bool = False) -> Result:
         """Only writing out and sweeping hold the lock. Other threads go on during the syncs."""
         writer = self._writer
         try:
             result = self._write(begin, may_commit=False)
             assert writer is not None
+            if later and writer.commits.publish_later(writer.make_commit_due):
+                return result
             writer.commits.publish()
         except BaseException:
             if writer is not None and (writer.backend.failure or writer.commits.is_behind):
@@ -207,7 +214,7 @@ class Access:
 
     def _commit_and_shut(self, writer: Writer) -> None:
         try:
-            if folder_of(writer).durable and not writer.backend.failure:
+            if folder_of(writer).durable and not folder_of(writer).is_failure_known:
                 self._run_writing(self._commit_last)
         except StorageError as error:
             lost = writer.store.log.stop - writer.store.header.added
@@ -264,7 +271,10 @@ class Access:
         if writer is not None:
             self.close(commit=folder_of(writer).lock.is_held)  # A failed `open` has let it go.
 
-    __del__ = exit_process
+    def __del__(self) -> None:
+        # The collector may run on a thread that this table's last commit would have to wait for.
+        if not (background.is_here() and background.start(self.exit_process)):
+            self.exit_process()
 
 
 def folder_of(writer: Writer) -> LockedFolder:

@@ -15,10 +15,12 @@ from mmreplay.errors import ArgumentError, DamageError
 from mmreplay.storage.io.backend import WritableBackend
 from mmreplay.storage.journal import Journal, Mark
 from mmreplay.storage.store import Store
+from mmreplay.table.selections import Selection
 
 JOURNAL = "priorities"
 RECORD_ROWS = 1 << 18
 SWEEP_ROWS = 1 << 20  # a larger store rewrites its journal over several commits, so none is slow
+MOST_SELECTIONS = 3
 SLACK_BYTES = 16 << 10
 _HEAD = struct.Struct("<qq")  # the first id of a stretch, or -1 before a list of ids; the count
 
@@ -56,7 +58,7 @@ class Priorities:
     def __init__(self, store: Store) -> None:
         self.highest = _stored_highest(store)
         self._tree: kernel.Tree | None = None
-        self._starts: tuple[tuple[int, bool], kernel.Tree] | None = None
+        self._selections: dict[tuple[int, ...], Selection] = {}  # The last was used last.
         self._mark: Mark | None = None  # how much of the journal the tree reflects
         self._logged = 0  # the ids below this are in the journal
         self._sweep: tuple[list[str], int] | None = None  # the old pieces, and the id reached
@@ -71,41 +73,35 @@ class Priorities:
         self._seen = store.log.stop
         return self._tree
 
+    @property
+    def loaded_tree(self) -> kernel.Tree | None:
+        return None if self._is_behind else self._tree
+
     def tree_for(self, store: Store, rule: kernel.Eligibility | None) -> kernel.Tree:
-        starts = rule and rule.starts
-        return self._tree_of_starts(store, starts) if starts else self.tree(store)
-
-    def _tree_of_starts(self, store: Store, starts: tuple[int, bool]) -> kernel.Tree:
-        """A second tree, of only the ids where a stride or `episode_starts` lets sequences begin.
-
-        The others are never drawn, so they keep the highest priority, and would swamp rejection.
-        """
+        """The priorities of the rows that `rule` allows, or of all."""
         whole = self.tree(store)
-        log = store.log.pin()
-        tree = self._starts[1] if self._starts and self._starts[0] == starts else kernel.Tree()
-        rule = kernel.Eligibility(stride=starts[0], episode_start=starts[1], sequence=True)
-        known = max(tree.stop, log.start)
-        self._starts = None
-        tree.cover(log.start, log.stop, 0.0)
-        for at in range(known, log.stop, RECORD_ROWS):
-            ids = np.arange(at, min(at + RECORD_ROWS, log.stop))
-            allowed = log.drawable(ids, rule)
-            tree.exclude(ids[~allowed])
-            tree.set(ids[allowed], whole.get(ids[allowed]), mark=False)
-        self._starts = starts, tree
-        return tree
+        if rule is None:
+            return whole
+        # It is taken out while it changes, so an interrupt can only lose it.
+        selection = self._selections.pop(rule.settings(), None) or Selection(rule)
+        selection.catch_up(store.log, whole)
+        kept = list(self._selections.items())[1 - MOST_SELECTIONS :]
+        self._selections = dict([*kept, (rule.settings(), selection)])
+        return selection.tree
 
     def update(self, store: Store, ids: Ids, priorities: NDArray[np.float32], *, own: bool) -> None:
         tree = self.tree(store)
-        starts = self._starts
 
         def update() -> None:
             self.is_own |= own
             self.highest = max(self.highest, tree.set(ids, priorities, mark=not own))
-            if starts:
-                starts[1].set(ids, priorities, mark=False)
+            self._update_selections(ids, priorities)
 
         run_to_end(update)
+
+    def _update_selections(self, ids: Ids, priorities: NDArray[np.float32]) -> None:
+        for selection in self._selections.values():
+            selection.tree.set(ids, priorities, mark=False)
 
     def raise_highest(self, store: Store, highest: float) -> None:
         """The rows that the tree meets from now on get this, unless they have their own."""
@@ -117,7 +113,8 @@ class Priorities:
     def unloaded(self) -> "Priorities":
         """For a closed store. A call that a signal handler has interrupted goes on with these."""
         empty = copy.copy(self)
-        empty._tree = empty._starts = None
+        empty._tree = None
+        empty._selections = {}
         return empty
 
     def twin(self, store: Store, *, is_inherited: bool) -> "Priorities":
@@ -137,7 +134,6 @@ class Priorities:
         """Those of a later commit. They take over the tree when they are first used."""
         later = copy.copy(self)
         later._is_behind = True
-        later._starts = None
         later.highest = max(_stored_highest(store), self.highest if self.is_own else 0.0)
         return later
 
@@ -149,11 +145,13 @@ class Priorities:
         if tree is None or (at is None and not self.is_own):
             tree = kernel.Tree()
             self._logged = 0
+            self._selections = {}
         tree.cover(store.log.start, store.log.stop, self.highest)
         try:
             for ids, values in _records(journal, at or 0):
                 new = ids >= kept if kept else slice(None)
                 tree.set(ids[new], values[new], mark=False)
+                self._update_selections(ids[new], values[new])
                 self._logged = max(self._logged, min(int(ids[-1]) + 1, store.log.stop))
         except DamageError:
             raise

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Protocol
 
 from mmreplay import kernel
+from mmreplay._util import limits
 
 
 class Member(Protocol):
@@ -136,3 +137,4 @@ os.register_at_fork(
     before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )
 atexit.register(_close_all)
+kernel.limit_cores(limits.cores())

@@ -61,11 +61,12 @@ class _Turn(NamedTuple):
     thread: int
 
 
+NOBODY = _Turn(0)
 GeneratorMark = tuple[_Turn, "np.random.Generator", Any]
 
 
 class Table(Access):
-    _turn = _Turn(0)
+    _turn = NOBODY
 
     # Reading
 
@@ -309,7 +310,17 @@ class Table(Access):
     def sampler(self, sampler: Sampler) -> None:
         with self.lock:
             state = self._state
+            if (writer := self._writer) is not None:
+                writer.appender.prioritize(None)
             state.sampler, state.follows_sampler = sampler, False
+
+    @property
+    def version(self) -> object:
+        """While this stays equal, so does a seeded draw. It is None where that cannot be told."""
+        with self.lock:
+            store, state = self._current()
+            can_change = self.is_writer or self._is_inherited or state.priorities.is_own
+            return None if can_change else (store.encoded, state.sampler)
 
     @property
     def follows_sampler(self) -> bool:
@@ -371,4 +382,4 @@ def _relabelling(
 
 
 def _masses(store: Store, state: State, rule: kernel.Eligibility | None) -> Masses:
-    return state.sampler._masses(store.log, partial(state.priorities.tree_for, store, rule))
+    return state.sampler._masses(store.log, rule, partial(state.priorities.tree_for, store))

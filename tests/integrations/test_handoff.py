@@ -1,5 +1,7 @@
 """Batches in PyTorch, TorchRL and JAX."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -79,3 +81,63 @@ def test_a_batch_is_a_jax_pytree():
     targets, kind, error = run(code).splitlines()
     assert (targets, kind) == ("[1.5, 1.0, 2.5] [1.5, 1.0, 2.5]", "Batch")
     assert "jax_enable_x64" in error
+
+
+OVERLAPPING = """
+    frames = np.random.default_rng(0).integers(256, size=(45, 20, 30), dtype=np.uint8)
+    replay = mmreplay.open(None, seed=0)
+    for t in range(40):
+        obs, after = (
+            {"first": frames[k : k + 4], "last": np.stack(frames[k : k + 4], -1), "one": frames[k]}
+            for k in (t, t + 1)
+        )
+        replay.add(obs, t, 0.0, after, False)
+    batches = [
+        replay.sample(8, overlap=True),
+        replay.sample(1, overlap=True),
+        replay.sample_sequences(8, 6, overlap=True),
+        replay.sample_sequences(8, 6, overlap=True, history=2),
+    ]
+    def check(moved, batch):
+        for key in batch.obs:
+            assert np.array_equal(moved.obs[key], batch.obs[key])
+            assert np.array_equal(moved.next_obs[key], batch.next_obs[key])
+"""
+
+
+def test_torch_moves_overlapping_frames_once():
+    code = """
+    from mmreplay.integrations._torch.moving import moved
+    from mmreplay.integrations.torch import to_tensordict, to_torch
+    for batch in batches:
+        sent = []
+        check(moved(to_torch(batch), lambda t: sent.append(t.nbytes) or t.clone()), batch)
+        print(sum(size for size in sent if size >= 600) // 600 // len(batch))
+        there = to_torch(batch, "meta")
+        assert there.obs["first"].stride() == batch.obs["first"].strides
+        assert there.next_obs["first"].storage_offset() and there.ids.is_meta
+        after = to_tensordict(batch)["next", "observation", "last"]
+        assert np.array_equal(after, batch.next_obs["last"])
+    """
+    assert run(OVERLAPPING + code).split() == ["12", "12", "27", "72"]
+
+
+def test_jax_moves_overlapping_frames_once():
+    code = """
+    import jax
+    from mmreplay.integrations.jax import to_jax
+    put, sent = jax.device_put, []
+    def counted(tree, device):
+        sent.extend(a.nbytes for a in jax.tree.leaves(tree) if isinstance(a, np.ndarray))
+        return put(tree, device)
+    jax.device_put = counted
+    for batch in batches:
+        sent.clear()
+        check(to_jax(batch), batch)
+        print(sum(size for size in sent if size >= 600) // 600 // len(batch))
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.P("rows"))
+    check(there := to_jax(batches[2], rows), batches[2])
+    assert there.obs["last"].sharding == rows and len(jax.devices()) == 2
+    """
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    assert run(OVERLAPPING + code, env=env).split() == ["12", "12", "27", "72"]

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import chisquare
 
 import mmreplay
-from mmreplay.sampling import epochs, runs
+from mmreplay.sampling import draws, epochs, runs
 from tests.support import add_episode, assert_same, disk_use, drawn, moving_frames
 
 
@@ -231,3 +231,28 @@ def test_the_parts_of_a_pass_hold_each_id_once(new):
     for options in ({"part": (0, 2)}, {"part": (2, 2), "rng": 0}, {"ids": range(101)}):
         with pytest.raises(mmreplay.Error):
             replay.epochs(7, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": 2}, {"n_step": 3, "full_windows": True}])
+def test_rows_that_can_start_no_sequence_do_not_swamp_a_prioritized_draw(new, monkeypatch, options):
+    """They keep the highest priority, since they are never drawn."""
+    replay = new(sampler=mmreplay.Prioritized(1, 0), capacity=900)
+    reader = new("r")
+    monkeypatch.setattr(draws, "_scan", None)
+    for t in range(600):
+        replay.add_batch([t, t], [0, 0], np.zeros(2), [t + 1, t + 1], [t % 50 == 49, t % 7 == 6])
+        if t % 97 == 96:
+            passed = replay.epochs(999, length=20, shuffle=False, fields=(), **options)
+            starts = np.concatenate([batch.ids[:, 0] for batch in passed])
+            replay.update_priorities(starts, 1e-6 * (1 + starts // 2 % 3))
+            replay.commit()
+            reader.refresh()
+            drawn = [
+                source.sample_sequences(20_000, 20, rng=t, fields=(), **options).ids[:, 0]
+                for source in (replay, reader, new("r"))
+            ]
+            assert drawn[0].tolist() == drawn[1].tolist() == drawn[2].tolist()
+            found, counts = np.unique(drawn[0], return_counts=True)
+            masses = 1 + starts // 2 % 3
+            assert found.tolist() == starts.tolist()
+            assert chisquare(counts, 20_000 * masses / masses.sum()).pvalue > 1e-4

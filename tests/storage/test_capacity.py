@@ -51,16 +51,19 @@ def test_clear_keeps_the_ids_counting_and_frees_the_disk(new, path):
     assert disk_use(path) < 2000
 
 
-def test_all_4096_streams_keep_their_own_runs(new):
-    streams = np.arange(4096)
+@pytest.mark.parametrize(("count", "version"), [(4096, 1), (4097, 2), (65_536, 2)])
+def test_all_streams_keep_their_own_runs(new, count, version):
+    streams = np.arange(count)
     for step in range(4):
         with new() as replay:
             obs = streams * 10 + step
-            replay.add_batch(obs, streams, np.ones(4096), obs + 1, False, mask=streams % 3 != step)
+            replay.add_batch(obs, streams, np.ones(count), obs + 1, False, mask=streams % 3 != step)
     batch = new("r").get(np.flatnonzero(new("r").column("obs") % 10 == 0), n_step=9)
     assert batch.streams.tolist() == streams[streams % 3 != 0].tolist()
     assert (batch.steps == batch.streams % 3).all()
     assert (batch.next_obs == batch.obs + batch.steps).all()
+    assert new("r").stats()["format_version"] == version
+    assert sum(map(len, new("r").episodes())) == len(new("r"))
 
 
 @linux_only

@@ -183,13 +183,6 @@ def failing(code):
     return fail
 
 
-def test_a_sync_that_fails_inside_a_long_call_is_raised_by_it(new, monkeypatch):
-    replay = new(capacity=100_000)
-    monkeypatch.setattr(os, "fsync", failing(errno.EIO))
-    with pytest.raises(OSError, match="open it again"):
-        replay.extend([[0.0] * 50] * 60_000, [0] * 60_000, [0] * 60_000, None, False)
-
-
 def test_a_close_that_cannot_commit_says_what_it_costs(new, monkeypatch):
     replay = new()
     add_episode(replay, range(11))

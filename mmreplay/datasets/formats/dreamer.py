@@ -16,7 +16,6 @@ from mmreplay.datasets.core.roles import Roles
 from mmreplay.datasets.core.trajectories import is_numeric
 from mmreplay.datasets.formats.base import Format, Probe
 from mmreplay.errors import ArgumentError
-from mmreplay.schema import MAX_STREAMS
 from mmreplay.transitions import Boundary, Transitions
 
 _NAME = re.compile(r"([0-9]{8}T[0-9]{6}(?:F[0-9]+)?)-(\w{22})-(\w{22})-([0-9]+)\.npz")
@@ -99,7 +98,7 @@ def read(job: Job) -> Iterator[Transitions]:
             if ((rows["is_last"][:-1] == 0) & (rows["is_first"][1:] != 0)).any():
                 job.note("The last action of an abandoned episode has no outcome, and is lost.")
             block = _transitions(rows, is_new=is_new)
-            block.streams = number % MAX_STREAMS
+            block.streams = number % 4096  # More would need format version 2.
             is_new = is_new and len(rows["reward"]) < 2
             yield block
         if carried is not None and not carried["is_last"].all():

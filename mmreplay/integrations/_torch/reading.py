@@ -9,10 +9,11 @@ import numpy as np
 
 from mmreplay._util.values import Ids
 from mmreplay.batch import Batch
-from mmreplay.errors import ArgumentError, EmptyError, warn
+from mmreplay.errors import ArgumentError, EmptyError, Error, warn
 from mmreplay.integrations._torch.plan import Rank
 from mmreplay.replay import Replay
 from mmreplay.sampling.options import ViewOptions
+from mmreplay.sampling.pending import PendingBatch
 from mmreplay.sampling.transforms.hindsight import Hindsight
 from mmreplay.sources.mixes import Mix
 from mmreplay.sources.source import Source
@@ -22,6 +23,42 @@ Options = dict[str, Any]
 
 def draw_method(replay: Source, options: Options) -> Callable[..., Batch]:
     return replay.sample_sequences if "length" in options else replay.sample
+
+
+class Drawer:
+    """Draws a dataset's numbered batches, each from a seed of its own.
+
+    It begins the next batch while the caller uses this one. That batch is dropped if the store has
+    changed by its turn, so each batch is the one that a draw at its turn would give.
+    """
+
+    def __init__(self, size: int, options: Options, key: list[int], *, draws_ahead: bool) -> None:
+        self._size = size
+        self._options = options
+        self._key = key
+        calls_back = options.get("reward_transform") or options.get("hindsight")
+        self._draws_ahead = draws_ahead and not calls_back
+        self._ahead: tuple[object, PendingBatch] | None = None
+
+    def draw(self, source: Source, number: int, following: int | None) -> Batch:
+        version = source._table.version if isinstance(source, Replay) else None
+        ahead, self._ahead = self._ahead, None
+        if version is None or ahead is None or ahead[0] != version:
+            rng = np.random.default_rng([*self._key, number])
+            batch = draw_method(source, self._options)(self._size, rng=rng, **self._options)
+        else:
+            batch = ahead[1].result()
+        if self._draws_ahead and version is not None and following is not None:
+            with suppress(Error):  # It is raised in its turn.
+                self._ahead = version, self._begin(source, following)
+        return batch
+
+    def _begin(self, source: Source, number: int) -> PendingBatch:
+        options = self._options
+        begin: Callable[..., PendingBatch] = (
+            source.sample_sequences_async if "length" in options else source.sample_async
+        )
+        return begin(self._size, rng=np.random.default_rng([*self._key, number]), **options)
 
 
 def check(reader: Source, options: Options, is_epoch: bool) -> None:

@@ -18,12 +18,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from mmreplay import opening
 from mmreplay._util.values import Array, real_number, whole_number
-from mmreplay.batch import Batch
+from mmreplay.batch import Batch, overlapped
 from mmreplay.integrations import _spaces
+from mmreplay.integrations._torch.moving import tensor_on
 from mmreplay.integrations.sb3 import _actions, _callers, _settings
 from mmreplay.integrations.sb3._arrays import StockArray
 from mmreplay.integrations.sb3._home import Home, PathArgument
-from mmreplay.integrations.torch import _tensor
+from mmreplay.integrations.torch import to_torch
 from mmreplay.replay import Replay
 from mmreplay.sampling.samplers import Sampler, Uniform
 
@@ -209,26 +210,33 @@ class ReplayBuffer(buffers.ReplayBuffer):
             view = {"n_step": self.n_steps, "gamma": self.gamma}
         if env is not None:
             view["reward_transform"] = lambda rewards: self._normalize_reward(rewards, env)
-        batch = self.replay.sample(batch_size, beta=beta, rng=self._rng, **view)
+        # The library's samples are contiguous and apart. On a device, that costs only a copy there.
+        moves_once = self.device.type != "cpu" and env is None
+        batch = self.replay.sample(batch_size, beta=beta, rng=self._rng, overlap=moves_once, **view)
+        seen = to_torch(batch, self.device) if moves_once and overlapped(batch) else batch
 
         def column(values: Array) -> torch.Tensor:
-            return _tensor(self.device, values.astype(np.float32, copy=False)[:, None])
+            return tensor_on(self.device, values.astype(np.float32, copy=False)[:, None])
+
+        def placed(values: Array) -> torch.Tensor:
+            tensor = tensor_on(self.device, values)
+            return tensor if seen is batch else tensor.clone(memory_format=torch.contiguous_format)
 
         def observed(values: _Observations) -> torch.Tensor | dict[str, torch.Tensor]:
             if not isinstance(values, dict):
                 shaped = values.reshape(batch_size, *self.obs_shape)
-                return _tensor(self.device, self._normalize_obs(shaped, env))
+                return placed(self._normalize_obs(shaped, env))
             parts = {k: v.reshape(batch_size, *self.obs_shape[k]) for k, v in values.items()}
-            return {k: _tensor(self.device, v) for k, v in self._normalize_obs(parts, env).items()}
+            return {k: placed(v) for k, v in self._normalize_obs(parts, env).items()}
 
         kind = DictReplayBufferSamples if isinstance(batch.obs, dict) else ReplayBufferSamples
         actions = self._library_actions(batch.action).reshape(batch_size, self.action_dim)
         # Before version 2.7 the library's samples have no such field.
         discounts = {"discounts": column(self.gamma**batch.steps)} if self.n_steps > 1 else {}
         samples = kind(
-            observations=observed(batch.obs),
-            actions=_tensor(self.device, actions),
-            next_observations=observed(batch.next_obs),
+            observations=observed(seen.obs),
+            actions=tensor_on(self.device, actions),
+            next_observations=observed(seen.next_obs),
             dones=column(batch.terminated),
             rewards=column(batch.reward),
             **discounts,

@@ -12,7 +12,7 @@ from cpython.ref cimport Py_INCREF
 from libc.float cimport FLT_MAX
 from libc.math cimport fabs, pow, powf
 from libc.stdint cimport int8_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.unistd cimport usleep
@@ -27,7 +27,7 @@ import os
 import numpy as np
 
 from mmreplay._util.system import is_alarm, system_error
-from mmreplay.errors import ArgumentError, DamageError, Error, EvictedError, NotHeldError, warn
+from mmreplay.errors import ArgumentError, CastError, DamageError, Error, EvictedError, NotHeldError, warn
 
 cnp.import_array()
 mm_choose_routines(False)
@@ -35,6 +35,7 @@ mm_choose_routines(False)
 MAX_STREAMS = MM_STREAMS
 MAX_DEPTH = MM_MAX_DEPTH
 BLOCK = MM_BLOCK
+SHORT_HORIZON = MM_SHORT_HORIZON
 
 
 cdef void *allocate(size_t count, size_t size) except NULL:
@@ -50,6 +51,14 @@ def choose_routines(bint portable):
 
 def routines():
     return mm_simd.name.decode()
+
+
+def limit_cores(int cores):
+    mm_limit_cores(cores)
+
+
+def usable_cores():
+    return mm_usable_cores()
 
 
 def crc32c(data, uint32_t seed=0):
@@ -92,6 +101,8 @@ include "mutex.pxi"
 include "outputs.pxi"
 include "files.pxi"
 include "log.pxi"
+include "decoding.pxi"
+include "reading.pxi"
 include "packers.pxi"
 include "slots.pxi"
 include "appender.pxi"

@@ -10,6 +10,14 @@ def clock():
     return now()
 
 
+cdef float plain_priority(value) except -2:
+    """-1 unless it is a plain number that can be a priority."""
+    if not (isinstance(value, float) or type(value) is Float32 or type(value) is int and 0 <= value < 2**53):
+        return -1
+    cdef double wide = value
+    return <float> wide if 0 <= wide <= FLT_MAX else -1
+
+
 @cython.final
 @cython.no_gc_clear
 cdef class Appender:
@@ -21,7 +29,9 @@ cdef class Appender:
     cdef list slots
     cdef public int64_t capacity, until_id
     cdef public uint64_t until_pending
-    cdef public double deadline
+    cdef public double deadline, used_at
+    cdef Tree tree
+    cdef object tree_owner
     cdef bint retired
     cdef readonly bint is_busy  # A packer is running, in the middle of a row.
     cdef uint64_t calls  # counts each use, so that one call can tell that another came in between
@@ -30,6 +40,7 @@ cdef class Appender:
         cdef size_t count = log.c.n_fixed_columns + log.c.n_frame_columns
         self.log = log
         self.slots = slots
+        self.c.streams = <mm_stream *> allocate(MM_STREAMS, sizeof(mm_stream))
         self.c.log = &log.c
         log.is_appended_to = True
         log.set_stream_states(log.stream_states())
@@ -42,6 +53,7 @@ cdef class Appender:
         if self.c.log:
             mm_leave_segment(&self.c, True)
         mm_buffer_free(&self.c.scratch)
+        free(self.c.streams)
         free(self.row.values)
         free(self.arrays)
 
@@ -59,6 +71,9 @@ cdef class Appender:
 
     def interrupt(self):
         self.calls += 1
+
+    def prioritize(self, Tree tree, owner=None):
+        self.tree, self.tree_owner = tree, owner
 
     def retire(self):
         self.retired = True
@@ -96,6 +111,12 @@ cdef class Appender:
             or not self.log.c.n_segments
         )
 
+    cdef bint is_in_time(self) noexcept:
+        cdef double time = now()
+        if time < self.deadline:
+            self.used_at = time
+        return time < self.deadline
+
     cdef bint append(self) noexcept nogil:
         self.is_busy = True
         cdef bint is_stored = mm_append(&self.c, &self.row)
@@ -105,9 +126,12 @@ cdef class Appender:
         self.log.c.start = max(self.log.c.start, self.log.c.stop - self.capacity)
         return True
 
-    def add(self, obs, action, reward, next_obs, terminated, truncated, stream, extras, first):
+    def add(self, obs, action, reward, next_obs, terminated, truncated, stream, extras, first, priority=None):
+        cdef float given = -1 if priority is None or self.tree is None else plain_priority(priority)
+        if priority is not None and given < 0:
+            return False
         cdef int ended = truth(terminated), cut = truth(truncated), begins = -1 if first is None else truth(first)
-        if self.needs_rollover() or now() >= self.deadline or ended < 0 or cut < 0 or (begins < 0 and first is not None):
+        if self.needs_rollover() or not self.is_in_time() or ended < 0 or cut < 0 or (begins < 0 and first is not None):
             return False
         if not (type(stream) is int or isinstance(stream, NumpyInteger)) or not 0 <= stream < MM_STREAMS:
             return False
@@ -118,12 +142,25 @@ cdef class Appender:
             self.row.stream = stream
             self.row.first = begins
             self.row.flags = ended * MM_TERMINATED | cut * MM_TRUNCATED | (next_obs is not None) * MM_HAS_NEXT
+            if priority is not None and self.tree is None:
+                return False
             if not self.append():
                 raise MemoryError
+            if priority is not None:
+                self.set_priority(given)
         finally:
             self.unbind()
         self.report_packer_error()
         return True
+
+    cdef int set_priority(self, float priority) except -1:
+        cdef int64_t id = self.log.c.stop - 1
+        cdef float highest = self.tree_owner.highest
+        if not mm_tree_cover(&self.tree.c, self.log.c.start, self.log.c.stop, highest):
+            raise MemoryError
+        mm_tree_set(&self.tree.c, &id, &priority, 1, True)
+        if priority > highest:
+            self.tree_owner.highest = priority
 
     def add_batch(self, obs, action, reward, next_obs, terminated, truncated, streams, mask, extras):
         cdef Py_ssize_t row, n = len(reward) if type(reward) is cnp.ndarray and (<cnp.ndarray> reward).ndim else 0
@@ -134,7 +171,7 @@ cdef class Appender:
         cdef bint sound = True
         if mask is False or not (0 < n <= MM_STREAMS and ended and cut and (kept or mask is None) and (chosen or streams is None)):
             return False
-        if next_obs is None or self.needs_rollover() or now() >= self.deadline:
+        if next_obs is None or self.needs_rollover() or not self.is_in_time():
             return False
         if self.log.c.stop + n > self.until_id or not mm_has_room(&self.log.c, n):
             return False

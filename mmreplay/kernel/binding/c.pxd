@@ -2,11 +2,15 @@
 from libc.stdint cimport int8_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 
+cdef extern from "log/reading.h":
+    pass
+
+
 cdef extern from "log/append.h" nogil:
     ctypedef bint bool
     enum:
         MM_BLOCK16, MM_BLOCK, MM_STREAMS, MM_MAX_DEPTH, MM_MAX_TAKINGS, MM_FRAME_FILES
-        MM_SLICES, MM_FLAGS_FILE, MM_FIXED_FILES
+        MM_SCANNED_STREAMS, MM_SHORT_HORIZON, MM_SLICES, MM_FLAGS_FILE, MM_FIXED_FILES
         MM_TERMINATED, MM_TRUNCATED, MM_HAS_NEXT, MM_FIRST, MM_CONTINUES
     const size_t MM_TOO_BIG
 
@@ -60,6 +64,7 @@ cdef extern from "log/append.h" nogil:
     void mm_start_writeback(int descriptor)
 
     ctypedef struct mm_link:
+        uint32_t back
         uint16_t stream
 
     ctypedef struct mm_stream_state:
@@ -70,6 +75,7 @@ cdef extern from "log/append.h" nogil:
         int64_t first, rows
         mm_file *files
         mm_layout *layouts
+        bool shares_obs
         mm_buffer *owners
 
     ctypedef struct mm_log:
@@ -80,6 +86,7 @@ cdef extern from "log/append.h" nogil:
         uint32_t *slices
         size_t *widths
         bool *paired
+        size_t paired_size
         size_t *observation_sizes
         uint32_t n_streams
         mm_stream_state *stream_states
@@ -119,15 +126,82 @@ cdef extern from "log/append.h" nogil:
     int64_t mm_after(mm_log *, int64_t id, bool cross_runs)
     int64_t mm_walk(mm_log *, int64_t id, int64_t length, bool sequence, bool cross_runs, int64_t *ids, int64_t *last)
     int64_t mm_history(mm_log *, int64_t ref, int64_t length, int64_t *refs)
-    size_t mm_pieces(mm_log *, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts, int64_t *lasts)
+    size_t mm_pieces(mm_log *, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts, int64_t *lasts, size_t *newest)
     bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo)
-    void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t n, bool refs)
+    void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t start, size_t stop, bool refs)
     bool mm_slides(mm_log *, size_t frame_column, int64_t id)
-    void mm_gather(mm_log *, size_t frame_column, const int64_t **refs, uint8_t **outs, size_t n, size_t width)
+    bool mm_all_slide(mm_log *, size_t frame_column, const int64_t *ids, size_t n)
+    float mm_discounted_sum(const float *rewards, size_t n, double gamma)
+
+    ctypedef struct mm_stretch_of_run:
+        pass
+
+    int64_t mm_go(mm_log *, int64_t id, int64_t steps, mm_stretch_of_run *memo, int64_t *reached)
+    int64_t mm_newest_of(mm_log *, uint16_t stream)
+
+    ctypedef struct mm_ending_outs:
+        bool *terminated
+        bool *truncated
+        bool *has_next
+        int64_t *streams
+
+    void mm_endings(mm_log *, const int64_t *ids, size_t start, size_t stop, const mm_ending_outs *)
+
+    ctypedef struct mm_job:
+        pass
+
+    ctypedef struct mm_gathering:
+        size_t frame_column, n, width
+        const int64_t *refs[2]
+        uint8_t *outs[2]
+        bool is_strips
+
+    ctypedef struct mm_decoding_job:
+        mm_job job
+        mm_log log
+        bool has_read_disk
+
+    ctypedef struct mm_decoding:
+        mm_decoding_job base
+        mm_gathering gathering
+
+    ctypedef struct mm_frames_read:
+        size_t frame_column
+        bool sides[2]
+        bool may_overlap
+        uint8_t *outs[2]
+        mm_gathering gathering
+
+    ctypedef struct mm_reading:
+        mm_decoding_job base
+        const int64_t *ids
+        size_t n, n_step, n_takings, n_takings_of_next, reward_column, n_frames
+        double gamma
+        int64_t *scratch
+        mm_ending_outs endings
+        int64_t *steps
+        void *discounts
+        bool is_wide
+        const mm_taking *takings
+        float *returns
+        mm_frames_read *frames
+
+    void mm_begin_decoding(mm_decoding *, const mm_log *, bool later)
+    void mm_begin_reading(mm_reading *, const mm_log *, bool later)
+    void mm_prepare_reading(mm_reading *)
+    void mm_abandon(mm_decoding_job *)
+    void mm_adopt(mm_job *)
+    void mm_complete(mm_job *)
+    int mm_usable_cores()
+    void mm_limit_cores(int cores)
     const mm_layout *mm_copy_records(mm_log *, size_t frame_column, const int64_t **refs, size_t n, mm_buffer *files)
+
+    ctypedef struct mm_stream:
+        pass
 
     ctypedef struct mm_appender:
         mm_log *log
+        mm_stream *streams
         mm_buffer scratch
         uint64_t pending_size, segment_size, breaks
         bool full
@@ -177,7 +251,7 @@ cdef extern from "tree/tree.h" nogil:
     void mm_tree_configure(mm_tree *, double alpha, double epsilon, bool ranked)
     bool mm_tree_cover(mm_tree *, int64_t start, int64_t stop, float priority)
     void mm_tree_set(mm_tree *, const int64_t *ids, const float *priorities, size_t n, bool mark)
-    void mm_tree_exclude(mm_tree *, const int64_t *ids, size_t n)
+    void mm_tree_allow(mm_tree *, const int64_t *ids, size_t n, bool allowed)
     bool mm_tree_build(mm_tree *)
     void mm_tree_free(mm_tree *)
     mm_chunk *mm_chunk_of(const mm_tree *, int64_t id)

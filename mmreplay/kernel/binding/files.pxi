@@ -1,6 +1,6 @@
 # Checksummed files. Python writes them; this side reads them, and holds what is pending.
 
-cdef size_t n_maps = 0, mapped_bytes = 0
+cdef size_t n_maps = 0, mapped_bytes = 0, n_unmapped = 0
 cdef uint64_t n_written = 0
 
 
@@ -52,7 +52,7 @@ cdef class Written:
     cdef readonly tuple inodes
 
     def __cinit__(self, uint64_t size, uint32_t tail_sum, data, sums, path="", tuple inodes=(0, 0)):
-        global n_written
+        global n_written, n_unmapped
         if data is not None and sums is None and size >= MM_BLOCK:
             raise ValueError("mapped data needs mapped checksums")
         n_written += 1
@@ -67,8 +67,11 @@ cdef class Written:
         self.c.tail_sum = tail_sum
         self.c.serial = n_written
         self.c.checked = <uint8_t *> allocate(size // MM_BLOCK // 8, 1)
+        n_unmapped += data is None
 
     def __dealloc__(self):
+        global n_unmapped
+        n_unmapped -= self.c.checked != NULL and self.c.data.bytes == NULL
         free(self.c.checked)
 
 
@@ -79,11 +82,12 @@ cdef class Files:
     cdef readonly list paths, layouts
     cdef readonly tuple written
 
-    def __init__(self, list paths, uint32_t salt, int64_t first, list layouts):
+    def __init__(self, list paths, uint32_t salt, int64_t first, list layouts, *, bint shares_obs=False):
         cdef size_t index
         if self.c.files:
             raise TypeError("already initialised")
         self.make_room(paths, salt, first, layouts)
+        self.c.shares_obs = shares_obs
         self.written = (None,) * len(paths)
         for index in range(self.n_frame_columns):
             depth, outer, inner, pitch, pixel, patches, packer = layouts[index]
@@ -127,6 +131,7 @@ cdef class Files:
         copy.make_room(self.paths, self.salt, self.c.first, self.layouts)
         copy.written = self.written
         copy.c.rows = self.c.rows
+        copy.c.shares_obs = self.c.shares_obs
         memcpy(copy.c.layouts, self.c.layouts, self.n_frame_columns * sizeof(mm_layout))
         for index in range(self.n_files):
             mm_file_share(copy.c.files + index, self.c.files + index)

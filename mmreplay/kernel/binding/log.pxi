@@ -14,21 +14,39 @@ cdef class Eligibility:
 
     @property
     def starts(self):
-        return (self.c.stride, self.c.episode_start) if self.c.stride > 1 or self.c.episode_start else None
+        if self.c.stride == 1 and not self.c.episode_start:
+            return None
+        return Eligibility(stride=self.c.stride, episode_start=self.c.episode_start, sequence=True)
+
+    @property
+    def without_history(self):
+        cdef Eligibility rule = Eligibility()
+        rule.c = self.c
+        rule.c.history = 1
+        return rule
+
+    @property
+    def reach(self):
+        cdef object span = self.c.span if self.c.horizon else 0
+        return min(span + self.c.horizon + self.c.ahead - 1, 2**62)
+
+    def settings(self):
+        return (self.c.history, self.c.ahead, self.c.span, self.c.horizon, self.c.stride, self.c.sequence,
+                self.c.cross_runs, self.c.episode_start)
 
 
 def discounted_sums(cnp.ndarray rewards not None, double gamma):
     cdef const float *values = <float *> items(rewards, cnp.NPY_FLOAT32)
     cdef cnp.ndarray sums = cnp.PyArray_EMPTY(rewards.ndim - 1, rewards.shape, cnp.NPY_FLOAT32, 0)
-    cdef Py_ssize_t i, k, length = rewards.shape[rewards.ndim - 1]
-    cdef double total, power
+    cdef Py_ssize_t i, length = rewards.shape[rewards.ndim - 1]
     for i in range(cnp.PyArray_SIZE(sums)):
-        total, power = 0, 1
-        for k in range(length):
-            total += power * values[i * length + k]
-            power *= gamma
-        (<float *> sums.data)[i] = <float> total
+        (<float *> sums.data)[i] = mm_discounted_sum(values + i * length, length, gamma)
     return sums
+
+
+cdef struct Draws:
+    Py_ssize_t found
+    uint64_t first_number, numbers  # The first that the generator gave, and how many it gave.
 
 
 cdef bitgen_t *bit_source(bit_generator) except NULL:
@@ -58,6 +76,7 @@ cdef class Log:
     cdef readonly tuple segments
     cdef list sizes_memory, index_memory, states_memory  # They hold what `c` points to.
     cdef list pinned_segments  # A pin of a writer's log has copies of the segments that still change.
+    cdef bytes pinned_pointers
     cdef Log origin  # A pin tells it what it has seen of the page cache.
     cdef bint is_appended_to
     cdef int cold_batches
@@ -78,13 +97,14 @@ cdef class Log:
         for index, (shape, dtype, paired) in enumerate(columns):
             self.c.widths[index] = math.prod(shape) * dtype.itemsize
             self.c.paired[index] = paired
+            self.c.paired_size += self.c.widths[index] if paired else 0
         for index, (shape, dtype) in enumerate(frame_columns):
             self.c.observation_sizes[index] = math.prod(shape) * dtype.itemsize
         self.set_segments((), 0, 0)
         self.set_stream_states(b"")
         self.cold_batches = 1
 
-    def pin(self):
+    cpdef Log pin(self):
         cdef Log pin = Log.__new__(Log)
         self.c.cold = self.cold_batches > 0
         pin.c = self.c
@@ -102,12 +122,10 @@ cdef class Log:
 
     cdef int copy_what_changes(self) except -1:
         cdef size_t index = self.c.n_segments
-        cdef size_t pointers = index * sizeof(void *), states = self.c.n_streams * sizeof(mm_stream_state)
-        cdef bytes block = PyBytes_FromStringAndSize(NULL, pointers + states)
+        cdef bytes block = PyBytes_FromStringAndSize(<char *> self.c.segments, index * sizeof(void *))
         cdef Files segment
-        self.states_memory = [block]
-        self.c.segments = <mm_segment **> memcpy(<char *> block, self.c.segments, pointers)
-        self.c.stream_states = <mm_stream_state *> memcpy(<char *> block + pointers, self.c.stream_states, states)
+        self.pinned_pointers = block
+        self.c.segments = <mm_segment **> <char *> block
         self.pinned_segments = []
         # A segment changes only while it is the newest, or has pending rows. Segments are written
         # out in order, so all such are at the end.
@@ -167,15 +185,12 @@ cdef class Log:
         return PyBytes_FromStringAndSize(<char *> self.c.stream_states, self.c.n_streams * sizeof(mm_stream_state))
 
     def set_stream_states(self, bytes data not None):
-        cdef list memory = []
-        cdef size_t index, count = min(len(data) // sizeof(mm_stream_state), <size_t> MM_STREAMS)
+        cdef size_t count = min(len(data) // sizeof(mm_stream_state), <size_t> MM_STREAMS)
         cdef size_t room = MM_STREAMS if self.is_appended_to else count
-        self.c.stream_states = <mm_stream_state *> reserved(memory, room * sizeof(mm_stream_state))
-        self.states_memory = memory
+        cdef cnp.ndarray memory = np.zeros((room + 1) * sizeof(mm_stream_state), np.uint8)  # It is touched lazily.
+        self.c.stream_states = <mm_stream_state *> memcpy(memory.data, <char *> data, count * sizeof(mm_stream_state))
+        self.states_memory = [memory]
         self.c.n_streams = count
-        memcpy(self.c.stream_states, <char *> data, count * sizeof(mm_stream_state))
-        for index in range(count, room):
-            self.c.stream_states[index].last = -1
 
     @property
     def is_cold(self):
@@ -185,29 +200,47 @@ cdef class Log:
         self.cold_batches = other.cold_batches
 
     def end_batch(self):
-        cdef Log origin = self.origin or self
-        origin.cold_batches = COLD_BATCHES if mm_thread_read_disk() else max(origin.cold_batches - 1, 0)
+        self.note_disk_reads(mm_thread_read_disk())
+
+    cdef void note_disk_reads(self, bint has_read) noexcept:
+        cdef Log origin = self if self.origin is None else self.origin
+        origin.cold_batches = COLD_BATCHES if has_read else max(origin.cold_batches - 1, 0)
         self.c.cold = origin.cold_batches > 0
 
+    cdef bint has_unmapped_files(self) noexcept:
+        cdef size_t segment, index
+        for segment in range(self.c.n_segments if n_unmapped else 0):
+            for index in range(mm_file_count(&self.c)):
+                if mm_file_is_unmapped(self.c.segments[segment].files + index):
+                    return True
+        return False
+
     cdef int finish(self) except -1:
-        """Turns what went wrong in the C code into an exception."""
-        cdef Files segment
-        cdef const mm_file *fault = self.c.fault
-        cdef bint out_of_memory = self.c.out_of_memory
-        if not fault and not out_of_memory:
+        """Turns what went wrong in the C code into an exception, and is then ready for more."""
+        if not self.c.fault and not self.c.out_of_memory:
             return 0
-        cause = self.packer_error
-        self.packer_error = None
+        cdef mm_log failed = self.c
         self.c.fault = NULL
         self.c.out_of_memory = False
-        if out_of_memory:
+        try:
+            return self.raise_fault(&failed)
+        finally:
+            self.packer_error = None
+
+    cdef int raise_fault(self, const mm_log *failed) except -1:
+        cdef Files segment
+        cdef const mm_file *fault = failed.fault
+        if failed.out_of_memory:
             raise MemoryError
+        if not fault:
+            return 0
+        cause = self.packer_error
         if cause is not None and is_from_outside(cause):
             raise cause
         for segment in [*(self.pinned_segments or ()), *self.segments]:
             if segment.c.files <= fault < segment.c.files + segment.n_files:
                 break
-        raise read_error(segment.paths[fault - segment.c.files], self.c.fault_at, self.c.fault_errno) from cause
+        raise read_error(segment.paths[fault - segment.c.files], failed.fault_at, failed.fault_errno) from cause
 
     cdef int64_t *held(self, cnp.ndarray indices, bint padded, int shift=0) except? NULL:
         cdef int64_t *values = int64s(indices)
@@ -219,6 +252,11 @@ cdef class Log:
                 holds = f"ids {self.c.start} to {self.c.stop - 1}" if self.c.start < self.c.stop else "nothing"
                 raise NotHeldError(f"id {value} is not held: the store holds {holds}")
         return values
+
+    cdef Py_ssize_t width_of(self, size_t column, bint is_observed) except -1:
+        if column >= self.c.n_fixed_columns or is_observed and not self.c.paired[column]:
+            raise IndexError(column)
+        return self.c.widths[column]
 
     def require(self, cnp.ndarray ids not None):
         self.held(ids, False)
@@ -248,7 +286,7 @@ cdef class Log:
             arrays.append(array)
         if count:
             with nogil:
-                mm_take(&self.c, takings, count, values, n, refs)
+                mm_take(&self.c, takings, count, values, 0, n, refs)
         self.finish()
         return arrays
 
@@ -279,26 +317,47 @@ cdef class Log:
         return next_refs if obs_refs is None else obs_refs
 
     def gather(self, size_t frame_column, cnp.ndarray obs_refs, cnp.ndarray next_refs, tuple given=None):
+        cdef Decoding decoding = self.decode(frame_column, obs_refs, next_refs, False, given)
+        decoding.finish()
+        return decoding.arrays
+
+    cpdef Decoding decode(self, size_t frame_column, cnp.ndarray obs_refs, cnp.ndarray next_refs, bint later, tuple given=None):
         cdef const int64_t *refs[2]
-        cdef uint8_t *outs[2]
         cdef cnp.ndarray array, like = self.two_lists(frame_column, obs_refs, next_refs, refs)
         cdef list arrays = [None, None]
-        cdef size_t side, n = like.shape[0], size = cnp.PyArray_SIZE(like), width = self.c.observation_sizes[frame_column]
+        cdef size_t side, size = cnp.PyArray_SIZE(like), width = self.c.observation_sizes[frame_column]
         shape, dtype = <tuple> self.frame_columns[frame_column]
         if given is not None and len(given) != 2:
             raise ValueError("expected two outputs")
         for side in range(2):
-            outs[side] = NULL
             if (next_refs if side else obs_refs) is not None:
                 arrays[side] = array = new_values(like, shape, dtype, width) if given is None else given[side]
                 if array is None or not cnp.PyArray_ISCARRAY(array) or <size_t> cnp.PyArray_NBYTES(array) != size * width:
                     raise ValueError("an output does not fit its refs")
-                outs[side] = <uint8_t *> array.data
-        if size:
-            with nogil:
-                mm_gather(&self.c, frame_column, refs, outs, n, size // n)
+        cdef Decoding decoding = Decoding.__new__(Decoding)
+        decoding.begin(self, frame_column, obs_refs, next_refs, arrays, False, later)
+        return decoding
+
+    def newest_stack(self, size_t frame_column):
+        if frame_column >= self.c.n_frame_columns or not self.c.n_segments:
+            raise IndexError(frame_column)
+        cdef const mm_layout *layout = self.c.segments[self.c.n_segments - 1].layouts + frame_column
+        return layout.depth, layout.outer
+
+    def decode_strips(self, size_t frame_column, cnp.ndarray steps not None, bint later):
+        cdef const int64_t *values = self.held(steps, False)
+        cdef size_t n = cnp.PyArray_SIZE(steps), depth = self.newest_stack(frame_column)[0]
+        cdef bint slide = n and steps.ndim == 2 and mm_all_slide(&self.c, frame_column, values, n)
         self.finish()
-        return arrays
+        if not slide:
+            return None
+        cdef cnp.dtype dtype = (<tuple> self.frame_columns[frame_column])[1]
+        cdef size_t size = self.c.observation_sizes[frame_column] // depth * (depth + steps.shape[1])
+        cdef cnp.npy_intp *shape = [steps.shape[0], size // dtype.itemsize]
+        cdef cnp.ndarray strips = new_array(2, shape, dtype, steps.shape[0] * size)
+        cdef Decoding decoding = Decoding.__new__(Decoding)
+        decoding.begin(self, frame_column, None, self.refs(steps, after=True), [None, strips], True, later)
+        return decoding
 
     def copy_records(self, size_t frame_column, cnp.ndarray obs_refs, cnp.ndarray next_refs):
         cdef const int64_t *refs[2]
@@ -345,21 +404,12 @@ cdef class Log:
         cdef const int64_t *values = self.held(ids, True)
         cdef cnp.ndarray terminated = new_like(ids, cnp.NPY_BOOL), truncated = new_like(ids, cnp.NPY_BOOL)
         cdef cnp.ndarray has_next = new_like(ids, cnp.NPY_BOOL), streams = new_like(ids, cnp.NPY_INT64)
-        cdef size_t i, n = cnp.PyArray_SIZE(ids)
-        cdef uint8_t flags
-        cdef int64_t stream
+        cdef size_t n = cnp.PyArray_SIZE(ids)
+        cdef mm_ending_outs outs = mm_ending_outs(
+            <bool *> terminated.data, <bool *> truncated.data, <bool *> has_next.data, <int64_t *> streams.data
+        )
         with nogil:
-            if self.c.cold or self.c.n_streams != 1:
-                mm_want_rows(&self.c, values, n)
-            for i in range(n):
-                flags, stream = 0, -1
-                if values[i] >= 0:
-                    flags = mm_flags(&self.c, values[i])
-                    stream = 0 if self.c.n_streams == 1 else mm_link_of(&self.c, values[i]).stream
-                terminated.data[i] = flags & MM_TERMINATED != 0
-                truncated.data[i] = flags & MM_TRUNCATED != 0
-                has_next.data[i] = flags & MM_HAS_NEXT != 0
-                (<int64_t *> streams.data)[i] = stream
+            mm_endings(&self.c, values, 0, n, &outs)
         self.finish()
         return terminated, truncated, has_next, streams
 
@@ -406,12 +456,18 @@ cdef class Log:
         cdef cnp.ndarray labels = new_like(ids, cnp.NPY_INT64), firsts = new_like(ids, cnp.NPY_INT64)
         cdef cnp.ndarray lasts = new_like(ids, cnp.NPY_INT64)
         cdef size_t count, n = cnp.PyArray_SIZE(ids)
+        cdef size_t *newest = <size_t *> allocate(self.c.n_streams, sizeof(size_t))
         with nogil:
-            count = mm_pieces(&self.c, values, n, <int64_t *> labels.data, <int64_t *> firsts.data, <int64_t *> lasts.data)
+            count = mm_pieces(&self.c, values, n, <int64_t *> labels.data, <int64_t *> firsts.data, <int64_t *> lasts.data, newest)
+        free(newest)
         self.finish()
         return labels, firsts[:count].copy(), lasts[:count].copy()
 
     def reach(self, cnp.ndarray ids not None, int64_t length, *, bint sequence, bint cross_runs=False):
+        if sequence and not cross_runs and length > 0:
+            gone, reached = self.go(ids, np.full_like(ids, length - 1))
+            gone += ids >= 0
+            return gone, reached
         cdef const int64_t *values = self.held(ids, True)
         cdef cnp.ndarray counts = new_like(ids, cnp.NPY_INT64), last = new_like(ids, cnp.NPY_INT64)
         cdef size_t i, n = cnp.PyArray_SIZE(ids)
@@ -469,44 +525,56 @@ cdef class Log:
             )
         return histories, counts
 
-    def offsets(self, cnp.ndarray ids not None, cnp.ndarray steps not None):
+    cdef tuple go(self, cnp.ndarray ids, cnp.ndarray steps):
+        """How many of the steps each run has, and the id that they lead to."""
         if not cnp.PyArray_SAMESHAPE(ids, steps):
             raise ValueError("expected one offset for each id")
         cdef const int64_t *values = self.held(ids, True)
         cdef const int64_t *wanted = int64s(steps)
-        cdef cnp.ndarray reached = new_like(ids, cnp.NPY_INT64)
-        cdef size_t i, n = cnp.PyArray_SIZE(ids)
-        cdef int64_t at, left
+        cdef cnp.ndarray gone = new_like(ids, cnp.NPY_INT64), reached = new_like(ids, cnp.NPY_INT64)
+        cdef int64_t *counts = <int64_t *> gone.data
+        cdef int64_t *ends = <int64_t *> reached.data
+        cdef size_t i, n = cnp.PyArray_SIZE(ids), streams = min(self.c.n_streams, <uint32_t> MM_SCANNED_STREAMS)
+        cdef mm_stretch_of_run *memo = <mm_stretch_of_run *> allocate(2 * streams, sizeof(mm_stretch_of_run))
         with nogil:
             mm_want_rows(&self.c, values, n)
             for i in range(n):
-                at, left = max(values[i], -1), wanted[i]
-                while at >= 0 and left:
-                    at = mm_after(&self.c, at, False) if left > 0 else mm_before(&self.c, at)
-                    left += -1 if left > 0 else 1
-                (<int64_t *> reached.data)[i] = at
+                counts[i], ends[i] = 0, -1
+                if values[i] >= 0:
+                    counts[i] = mm_go(&self.c, values[i], wanted[i], memo, ends + i)
+        free(memo)
         self.finish()
+        return gone, reached
+
+    def offsets(self, cnp.ndarray ids not None, cnp.ndarray steps not None):
+        gone, reached = self.go(ids, steps)
+        reached[gone != steps] = -1
         return reached
 
     def behind(self, cnp.ndarray ids not None):
-        cdef const int64_t *values = self.held(ids, False)
-        cdef cnp.ndarray counts = new_like(ids, cnp.NPY_INT64)
-        cdef size_t i, n = cnp.PyArray_SIZE(ids)
-        cdef int64_t at, count
+        self.held(ids, False)
+        return -self.go(ids, np.full_like(ids, self.c.start - self.c.stop))[0]
+
+    def newest_rows(self, int64_t count):
+        cdef int64_t id, k, most = min(count, self.c.stop - self.c.start)
+        cdef cnp.ndarray ids = new_ids(min(most * self.c.n_streams, self.c.stop - self.c.start))
+        cdef Py_ssize_t n = 0
+        cdef uint32_t stream, back
         with nogil:
-            for i in range(n):
-                at, count = mm_before(&self.c, values[i]), 0
-                while at >= 0:
-                    at, count = mm_before(&self.c, at), count + 1
-                (<int64_t *> counts.data)[i] = count
+            for stream in range(self.c.n_streams):
+                id, k, back = mm_newest_of(&self.c, stream), 0, 1
+                while id >= self.c.start and back and k < most and n < ids.shape[0]:
+                    (<int64_t *> ids.data)[n] = id
+                    back = mm_link_of(&self.c, id).back
+                    id, k, n = id - back, k + 1, n + 1
         self.finish()
-        return counts
+        return ids[:n]
 
     def drawable(self, cnp.ndarray ids not None, Eligibility rule not None):
         cdef const int64_t *values = self.held(ids, False)
         cdef cnp.ndarray verdicts = new_like(ids, cnp.NPY_BOOL)
         cdef size_t i, n = cnp.PyArray_SIZE(ids)
-        cdef mm_short *memo = <mm_short *> allocate(MM_STREAMS, sizeof(mm_short)) if rule.c.ahead > 4 else NULL
+        cdef mm_short *memo = <mm_short *> allocate(self.c.n_streams, sizeof(mm_short)) if rule.c.ahead > 4 and n > self.c.n_streams else NULL
         with nogil:
             mm_want_drawable(&self.c, values, n, &rule.c)
             for i in range(n):
@@ -516,25 +584,34 @@ cdef class Log:
         return verdicts
 
     def draw(self, bit_generator, Py_ssize_t count, Eligibility rule not None):
+        cdef cnp.ndarray ids = new_ids(count if self.c.start < self.c.stop else 0)
+        cdef Py_ssize_t found = 0
+        with bit_generator.lock:
+            found = self.draw_into(<int64_t *> ids.data, ids.shape[0], bit_source(bit_generator), rule).found
+        self.finish()
+        return ids if found == count else ids[:found]
+
+    cdef Draws draw_into(self, int64_t *values, Py_ssize_t count, bitgen_t *bits, Eligibility rule) noexcept:
         cdef int64_t held = self.c.stop - self.c.start
-        cdef cnp.ndarray ids = new_ids(count if held else 0)
-        cdef int64_t *values = <int64_t *> ids.data
-        cdef bitgen_t *bits = bit_source(bit_generator)
         # Rejection goes on while it is cheaper than a scan, or keeps finding ids.
         cdef int64_t tries_left = 64 + held // max(4, rule.c.ahead)
-        cdef Py_ssize_t i, found = 0, asked
-        with bit_generator.lock, nogil:
-            while held and found < count and tries_left > 0 and not self.c.fault:
-                for i in range(found, count):
-                    values[i] = self.c.start + mm_scale(bits.next_uint64(bits.state), held)
-                mm_want_drawable(&self.c, values + found, count - found, &rule.c)
-                asked = found
+        cdef Draws made = Draws(0, 0, 0)
+        cdef Py_ssize_t i, asked
+        cdef uint64_t number
+        with nogil:
+            while made.found < count and tries_left > 0 and not self.c.fault:
+                asked = made.found
+                for i in range(asked, count):
+                    number = bits.next_uint64(bits.state)
+                    values[i] = self.c.start + mm_scale(number, held)
+                    made.first_number = made.first_number if made.numbers else number
+                    made.numbers += 1
+                mm_want_drawable(&self.c, values + asked, count - asked, &rule.c)
                 for i in range(asked, count):
                     if mm_drawable(&self.c, values[i], &rule.c, NULL):
-                        values[found] = values[i]
-                        found += 1
+                        values[made.found] = values[i]
+                        made.found += 1
                         tries_left += 200
                     else:
                         tries_left -= 1
-        self.finish()
-        return ids if found == count else ids[:found]
+        return made

@@ -52,7 +52,11 @@ cdef class Lease:
 
     def __dealloc__(self):
         global pool_count, pool_total
-        if self.memory:
+        if self.size < POOLED_MIN:
+            free(self.memory)
+        elif self.memory and self.size > POOLED_MAX:
+            munmap(self.memory, self.size)
+        elif self.memory:
             shrink_pool(POOL_SLOTS - 1, max(<size_t> POOL_FLOOR, 2 * self.size) - self.size)
             pool_memory[pool_count], pool_sizes[pool_count] = self.memory, self.size
             pool_count += 1
@@ -62,6 +66,11 @@ cdef class Lease:
 cdef Lease lease(size_t size):
     cdef Lease block = Lease.__new__(Lease)
     cdef size_t slot = pool_count, unit = HUGE_PAGE if size > HUGE_PAGE // 4 else POOLED_MIN
+    if size < POOLED_MIN:
+        block.memory = malloc(size + 1)
+        if not block.memory:
+            raise MemoryError
+        return block
     block.size = (size + unit - 1) // unit * unit
     while slot:  # newest first: it is the likeliest to be in the cache
         slot -= 1
@@ -84,21 +93,29 @@ cdef cnp.ndarray new_values(cnp.ndarray like, tuple shape, cnp.dtype dtype, size
     """An uninitialised array with one value of `shape` for each element of `like`."""
     cdef cnp.npy_intp dims[64]
     cdef int ndim = like.ndim
-    cdef size_t size = cnp.PyArray_SIZE(like) * width
-    cdef Lease block = lease(size) if POOLED_MIN <= size <= POOLED_MAX else None
     if ndim + len(shape) > 64:
         raise ValueError("too many axes")
     memcpy(dims, like.shape, ndim * sizeof(cnp.npy_intp))
     for length in shape:
         dims[ndim] = length
         ndim += 1
+    return new_array(ndim, dims, dtype, cnp.PyArray_SIZE(like) * width)
+
+
+cdef cnp.ndarray new_array(int ndim, cnp.npy_intp *dims, cnp.dtype dtype, size_t size):
+    cdef Lease block = lease(size) if POOLED_MIN <= size <= POOLED_MAX else None
+    if block is not None:
+        return array_in(block, block.memory, ndim, dims, NULL, dtype)
     Py_INCREF(dtype)  # the call steals a reference
-    if block is None:
-        return PyArray_NewFromDescr(cnp.ndarray, dtype, ndim, dims, NULL, NULL, 0, NULL)
+    return PyArray_NewFromDescr(cnp.ndarray, dtype, ndim, dims, NULL, NULL, 0, NULL)
+
+
+cdef cnp.ndarray array_in(base, void *memory, int ndim, cnp.npy_intp *dims, cnp.npy_intp *strides, cnp.dtype dtype):
+    Py_INCREF(dtype)
     cdef cnp.ndarray array = PyArray_NewFromDescr(
-        cnp.ndarray, dtype, ndim, dims, NULL, block.memory, cnp.NPY_ARRAY_CARRAY, NULL
+        cnp.ndarray, dtype, ndim, dims, strides, memory, cnp.NPY_ARRAY_BEHAVED, NULL
     )
-    cnp.set_array_base(array, block)
+    cnp.set_array_base(array, base)
     return array
 
 

@@ -152,7 +152,7 @@ cdef bint is_vector(value, int kind, Py_ssize_t count) noexcept:
 
 
 cdef const uint8_t *flags_of(value, Py_ssize_t count) noexcept:
-    """The bytes of a plain array of bools, or of a implicit False; otherwise NULL."""
+    """The bytes of a plain array of bools, or of a lone False; otherwise NULL."""
     if value is False:
         return ALL_FALSE
     return <const uint8_t *> (<cnp.ndarray> value).data if is_vector(value, cnp.NPY_BOOL, count) else NULL
@@ -160,14 +160,14 @@ cdef const uint8_t *flags_of(value, Py_ssize_t count) noexcept:
 
 cdef const int64_t *distinct(streams, Py_ssize_t count) noexcept:
     """The values of a plain array of different streams; otherwise NULL."""
-    cdef uint8_t[MM_STREAMS] seen
+    cdef uint8_t[MM_STREAMS >> 3] seen
     cdef Py_ssize_t i
     if not is_vector(streams, cnp.NPY_INT64, count):
         return NULL
     cdef const int64_t *values = <const int64_t *> (<cnp.ndarray> streams).data
     memset(seen, 0, sizeof(seen))
     for i in range(count):
-        if not 0 <= values[i] < MM_STREAMS or seen[values[i]]:
+        if not 0 <= values[i] < MM_STREAMS or seen[values[i] // 8] >> values[i] % 8 & 1:
             return NULL
-        seen[values[i]] = True
+        seen[values[i] // 8] |= 1 << values[i] % 8
     return values

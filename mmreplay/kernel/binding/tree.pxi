@@ -69,8 +69,8 @@ cdef class Tree:
             mm_tree_set(&self.c, values, priorities, n, mark)
         return highest
 
-    def exclude(self, cnp.ndarray ids not None):
-        mm_tree_exclude(&self.c, int64s(ids), cnp.PyArray_SIZE(ids))
+    def allow(self, cnp.ndarray ids not None, bint allowed):
+        mm_tree_allow(&self.c, int64s(ids), cnp.PyArray_SIZE(ids), allowed)
 
     cdef inline float leaf(self, int64_t id) except? -2:
         if not self.c.start <= id < self.c.stop:

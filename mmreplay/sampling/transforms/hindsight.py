@@ -50,6 +50,7 @@ class Relabelling:
         self._pin = pin
         self._how = how
         self._check_goals()
+        self.has_framed_goals = f"obs.{how.desired_key}" in pin.columns.frame_names
         log = pin.log
         self.chosen = rng.random(len(firsts)) < how.share
         counts, self._goal_ids = log.reach(firsts, MAX_ID, sequence=True)

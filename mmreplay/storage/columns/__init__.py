@@ -10,6 +10,7 @@ from mmreplay.schema import Leaf, Schema, to_json
 from mmreplay.storage.columns.column import Column, FixedColumn, FrameColumn
 
 LINK_FILE = 2  # It is empty where every row follows the one before, in stream 0.
+OWN_OBS = "own-obs"  # The last file. Only a segment that shares its observations has it.
 _ROW_FILES = {"flags": 1, "step": 4, "link": 6}
 
 _made: "WeakValueDictionary[str, Columns]" = WeakValueDictionary()
@@ -30,6 +31,7 @@ class Columns:
         fixed = [leaf for leaf in self.leaves if leaf not in framed]
         self.frame_names = [leaf.name for leaf in framed]
         self.fixed = [FixedColumn(leaf, k, leaf in self.observed) for k, leaf in enumerate(fixed)]
+        self.paired_bytes = sum(column.leaf.size for column in self.fixed if column.is_paired)
         first_table = len(_ROW_FILES) + len(fixed) + 1
         self.framed = [FrameColumn(leaf, k, first_table + 3 * k) for k, leaf in enumerate(framed)]
         columns: list[Column] = [*self.fixed, *self.framed]
@@ -44,6 +46,7 @@ class Columns:
         self.row_bytes: dict[str, int | None] = dict(_ROW_FILES)  # by suffix
         for name, column in self.by_name.items():
             self.row_bytes |= column.files(labels[name])
+        self.row_bytes[OWN_OBS] = None
         self.suffixes = list(self.row_bytes)
 
     def new_log(self, threads: int) -> kernel.Log:

@@ -27,7 +27,7 @@ class Records:
 
     @cached_property
     def log(self) -> kernel.Log:
-        count = LINK_FILE + 1 + len(self.files)
+        count = LINK_FILE + 1 + len(self.files) + 1
         rows = len(self.files[0]) // REFERENCE_BYTES
         segment = kernel.Files(["an encoded batch"] * count, 0, 0, [self.layout])
         segment.mark_written(rows, segment.written)

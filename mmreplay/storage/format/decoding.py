@@ -170,8 +170,16 @@ def _segment(node: Node, columns: Columns) -> SetInfo:
     rows = _integer(node.pop("rows"), 1, MAX_ID)
     parts = zip(node.pop("framings"), columns.framed, strict=True)
     layouts = tuple(_layout(part, column.leaf) for part, column in parts)
-    info = replace(_file_set(node, len(columns.suffixes)), first=first, rows=rows, layouts=layouts)
-    for index, (size, width) in enumerate(zip(info.sizes, columns.row_bytes.values(), strict=True)):
+    shares_obs = _typed(node.pop("shares_obs", False), bool)
+    if not shares_obs:
+        node["sizes"] = [*_typed(node["sizes"], list), 0]
+        node["sums"] = [*_typed(node["sums"], list), 0]
+    info = _file_set(node, len(columns.suffixes))
+    info = replace(info, first=first, rows=rows, layouts=layouts, shares_obs=shares_obs)
+    widths = list(columns.row_bytes.values())
+    for column in columns.fixed if shares_obs else ():
+        widths[LINK_FILE + 1 + column.number] = column.leaf.size
+    for index, (size, width) in enumerate(zip(info.sizes, widths, strict=True)):
         if index == LINK_FILE and not size:
             continue
         if size > _UINT32 if width is None else size != rows * width:

@@ -8,18 +8,29 @@ from collections.abc import Iterable
 from mmreplay.storage.columns import codecs
 
 CODEC_BY_LEAF = "codec-by-leaf"
+MANY_STREAMS = "many-streams"
+SHARED_OBS = "shared-obs"
+STREAMS_OF_VERSION_1 = 4096
 _CODECS_OF_VERSION_1 = {"auto", "raw", "zstd"}
 
 
 def known() -> set[str]:
-    return {CODEC_BY_LEAF, *of_codecs(codecs.CODECS)}
+    return {CODEC_BY_LEAF, MANY_STREAMS, SHARED_OBS, *of_codecs(codecs.CODECS)}
 
 
 def of_codecs(names: Iterable[str]) -> set[str]:
     return {f"codec:{name}" for name in set(names) - _CODECS_OF_VERSION_1}
 
 
-def required(choice: codecs.Choice, codecs_in_use: Iterable[str]) -> list[str]:
-    if isinstance(choice, str):
-        return sorted(of_codecs([choice, *codecs_in_use]))
-    return sorted({CODEC_BY_LEAF} | of_codecs([*choice.values(), *codecs_in_use]))
+def required(
+    choice: codecs.Choice, codecs_in_use: Iterable[str], streams: int, *, shares_obs: bool
+) -> list[str]:
+    chosen = [choice] if isinstance(choice, str) else choice.values()
+    is_used = {
+        CODEC_BY_LEAF: not isinstance(choice, str),
+        MANY_STREAMS: streams > STREAMS_OF_VERSION_1,
+        SHARED_OBS: shares_obs,
+    }
+    return sorted(
+        {name for name in is_used if is_used[name]} | of_codecs([*chosen, *codecs_in_use])
+    )

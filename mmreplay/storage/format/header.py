@@ -40,6 +40,7 @@ class SetInfo:
     first: int = 0
     rows: int = 0
     layouts: tuple[FrameLayout, ...] = ()
+    shares_obs: bool = False  # Its small observations are stored once, and not twice.
     unknown: dict[str, Json] = field(default_factory=dict)
 
 
@@ -72,7 +73,8 @@ class Header:
 
     def requires(self) -> list[str]:
         in_use = (layout.codec for info in self.segments for layout in info.layouts)
-        return features.required(self.settings.codec, in_use)
+        shares_obs = any(info.shares_obs for info in self.segments)
+        return features.required(self.settings.codec, in_use, self.streams, shares_obs=shares_obs)
 
     @property
     def version(self) -> int:
@@ -114,4 +116,7 @@ def _segment_json(info: SetInfo) -> dict[str, object]:
         vars(f.stack) | {"pitch": f.pitch, "pixel": f.pixel, "codec": f.codec} | f.unknown
         for f in info.layouts
     ]
-    return {"first": info.first, "rows": info.rows, "framings": layouts}
+    known = {"first": info.first, "rows": info.rows, "framings": layouts}
+    if info.shares_obs:
+        return known | {"shares_obs": True}
+    return known | {"sizes": info.sizes[:-1], "sums": info.sums[:-1]}

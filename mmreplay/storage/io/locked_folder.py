@@ -5,8 +5,10 @@ import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from mmreplay import kernel
+from mmreplay._util import background
 from mmreplay._util.lock import Lock
 from mmreplay._util.system import explained, is_alarm, sync_file, sync_folder
 from mmreplay.errors import Error, StorageError
@@ -15,7 +17,8 @@ from mmreplay.storage.format.header import DRAFT_NAME, HEADER_NAME
 from mmreplay.storage.io import budget
 from mmreplay.storage.io.folder import Folder
 
-MAX_OPEN_FILES = 64
+SLOW_SYNC = 0.001  # In seconds. After two such, the other files are synced several at once.
+SYNC_THREADS = 8
 WRITEBACK_BYTES = 8 << 10
 EARLY_SYNC_BYTES = 8 << 20
 
@@ -24,9 +27,14 @@ _folders: "weakref.WeakValueDictionary[int, LockedFolder]" = weakref.WeakValueDi
 
 @dataclass
 class _Unsynced:
-    """A file stays open until it is synced, or else an error in writing it back could be missed."""
+    """A file stays open until it is synced, so that an error in writing it back is heard.
+
+    Past the budget it is closed, and opened again for its sync. Linux tells that descriptor of an
+    error that no other has heard, for as long as the file is mapped or cached.
+    """
 
     descriptors: dict[str, int] = field(default_factory=dict)
+    closed: set[str] = field(default_factory=set)
     has_new_names: bool = False
 
 
@@ -40,6 +48,7 @@ class LockedFolder(Folder):
         self.lock = lock
         self.created: set[str] = set()
         self.failure: OSError | None = None
+        self.is_failure_known = False  # A caller has been told, and not just a background thread.
         self.durable = durable
         self._unsynced = [_Unsynced()]  # Writes go to the last. The others belong to `publish`.
         self._draft = _Unsynced()
@@ -50,6 +59,7 @@ class LockedFolder(Folder):
 
     def check(self) -> None:
         if self.failure:
+            self.is_failure_known |= not background.is_here()
             raise StorageError(
                 self.failure.errno,
                 f"{self.path} could not be synced to disk ({self.failure.strerror}), so it takes "
@@ -76,18 +86,22 @@ class LockedFolder(Folder):
 
     def write(self, name: str, at: int, data: bytes) -> None:
         unsynced = self._unsynced[-1]
-        if name not in unsynced.descriptors:
-            self._make_room(unsynced)
-            self.created.add(name)
-            unsynced.has_new_names |= at == 0
+        stays_open = name in unsynced.descriptors or self._has_room()
+        self.created.add(name)
+        unsynced.has_new_names |= at == 0
         self._write(unsynced, name, at, data)
         if self.durable and len(data) >= WRITEBACK_BYTES:
             kernel.start_writeback(unsynced.descriptors[name])
         self._bytes_since_sync += len(data)
-        if self.durable and self._bytes_since_sync >= EARLY_SYNC_BYTES:
-            self._has_background_work = True
+        if not stays_open:
+            unsynced.closed.add(name)
+            with self._syncing():
+                os.close(unsynced.descriptors.pop(name))
+        elif self.durable and self._bytes_since_sync >= EARLY_SYNC_BYTES:
             self._bytes_since_sync = 0
-            kernel.sync_later(os.path.join(self.path, name))
+            if not any(name in other.closed for other in self._unsynced.copy()):
+                self._has_background_work = True
+                kernel.sync_later(os.path.join(self.path, name))
 
     def _write(self, unsynced: _Unsynced, name: str, at: int, data: bytes) -> None:
         self.lock.check()
@@ -102,14 +116,15 @@ class LockedFolder(Folder):
                 view = view[written:]
                 at += written
 
-    def _make_room(self, unsynced: _Unsynced) -> None:
-        """Syncs the oldest files, if this folder or the whole process has too many open."""
+    def _has_room(self) -> bool:
+        """Whether this folder and the whole process may keep one more file open."""
         folders = [folder for ref in _folders.valuerefs() if (folder := ref())]
-        in_all = sum(len(u.descriptors) for folder in folders for u in folder._unsynced.copy())
         most = budget.most_descriptors()
-        own = len(unsynced.descriptors)
-        if in_all >= most or own >= min(MAX_OPEN_FILES, most // max(len(folders), 1)):
-            self._sync_files(unsynced, list(unsynced.descriptors)[: own // 4 + 1])
+        in_all = sum(folder._count_open() for folder in folders)
+        return in_all < most and self._count_open() < most // max(len(folders), 1)
+
+    def _count_open(self) -> int:
+        return sum(len(unsynced.descriptors) for unsynced in self._unsynced.copy())
 
     def link_all(self, sources: dict[str, str], *, is_durable: bool) -> bool:
         """Links each name to its source. If one fails, none is linked, and the caller copies."""
@@ -133,7 +148,7 @@ class LockedFolder(Folder):
     def sync_ended_writes(self) -> None:
         ended = self._unsynced[:-1]
         for unsynced in ended:
-            self._sync_files(unsynced, list(unsynced.descriptors))
+            self._sync_files(unsynced)
         if any(unsynced.has_new_names for unsynced in ended):
             self._sync_names()
         del self._unsynced[: len(ended)]
@@ -142,7 +157,7 @@ class LockedFolder(Folder):
         self.sync_ended_writes()
         self._remove(self._draft, DRAFT_NAME)
         self._write(self._draft, DRAFT_NAME, 0, header)
-        self._sync_files(self._draft, [DRAFT_NAME])
+        self._sync_files(self._draft)
         target = os.path.join(self.path, HEADER_NAME)
         self.lock.check()
         with explained(f"replace {target}"):
@@ -158,6 +173,8 @@ class LockedFolder(Folder):
         self.lock.check()
         if name in unsynced.descriptors:
             os.close(unsynced.descriptors.pop(name))
+        for other in self._unsynced.copy():
+            other.closed.discard(name)
         with suppress(OSError):
             with suppress(FileNotFoundError):
                 os.unlink(self.lock.prefix + name)
@@ -182,13 +199,36 @@ class LockedFolder(Folder):
         if self._has_background_work:
             kernel.wait_for_background()
 
-    def _sync_files(self, unsynced: _Unsynced, names: list[str]) -> None:
-        for name in names if self.durable else ():
-            kernel.start_writeback(unsynced.descriptors[name])  # The disk then takes all at once.
-        for name in names:
+    def _sync_files(self, unsynced: _Unsynced) -> None:
+        for descriptor in list(unsynced.descriptors.values()) if self.durable else ():
+            kernel.start_writeback(descriptor)  # The disk then takes all at once.
+        names = [*unsynced.descriptors, *sorted(unsynced.closed.difference(unsynced.descriptors))]
+        slow = 0
+        for place, name in enumerate(names):
+            start = kernel.clock()
+            self._sync_file(unsynced, name)
+            slow += kernel.clock() - start > SLOW_SYNC
+            if slow == 2:
+                slow += 1
+                sync = partial(self._sync_file, unsynced)
+                background.try_each(sync, names[place + 1 :], SYNC_THREADS)
+
+    def _sync_file(self, unsynced: _Unsynced, name: str) -> None:
+        """It does nothing if the file has been synced, or has been removed while it was closed."""
+        self.check()
+        if self.durable and name in unsynced.closed and name not in unsynced.descriptors:
+            self.lock.check()
+            with explained(f"open {os.path.join(self.path, name)}"):
+                try:
+                    unsynced.descriptors[name] = os.open(self.lock.prefix + name, os.O_WRONLY)
+                except FileNotFoundError:
+                    if name in unsynced.closed:
+                        raise
+        if name in unsynced.descriptors:
             with self._syncing():
                 if self.durable:
                     sync_file(unsynced.descriptors[name])
+                unsynced.closed.discard(name)
                 os.close(unsynced.descriptors.pop(name))
 
     def _sync_names(self) -> None:

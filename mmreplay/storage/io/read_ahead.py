@@ -1,10 +1,10 @@
 """Bringing a store into the page cache in file order, for a pass that will need most of it."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from mmreplay._util import limits
 from mmreplay.storage.store import Store
 
 
@@ -14,9 +14,8 @@ def read_ahead(store: Store, rows: int) -> Iterator[Callable[[], None]]:
 
     A store that would not stay in memory is left to the requests of each batch.
     """
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     size = sum(sum(segment.stored()) for segment in store.segments)
-    is_wanted = 4 * rows >= store.log.stop - store.log.start and 2 * size < memory
+    is_wanted = 4 * rows >= store.log.stop - store.log.start and 2 * size < limits.memory()
     done = threading.Event()
 
     def look() -> None:

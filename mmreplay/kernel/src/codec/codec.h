@@ -98,21 +98,21 @@ ROUTINE static bool decode_patch(const mm_layout *layout, uint8_t *frame, const 
     const uint8_t *const sources[4] = {frame, frame - MM_BLOCK16, frame - layout->pitch, key};
     const block16 same = load(mm_repeat_order[MM_BLOCK16]);
     const block16 orders[4] = {same, load(mm_repeat_order[layout->pixel]), same, same};
+    const size_t *const strides = mm_strides, *const sizes = mm_mask_size;
     const uint8_t *front = record, *back = record + size;
     uintptr_t line = *coming;
-    for (size_t at = -(size_t)MM_BLOCK16; front != back; line += 64) {
+    for (size_t at = -(size_t)MM_BLOCK16; front < back; line += 64) {
         __builtin_prefetch((const void *)line, 0, 2);
         const size_t head = front[0], mask = front[1];
-        at += mm_strides[head];
+        at += strides[head];
         front += 2;
-        back -= mm_mask_size[mask];
-        if (__builtin_expect(back < front, 0)) return false;
+        back -= sizes[mask];
         if (__builtin_expect(at >= end, 0)) return false;
         store(frame + at,
               blend(shuffle(load(sources[head & 3] + at), orders[head & 3]), back, mask));
     }
     *coming = line;
-    return true;
+    return front == back;
 }
 
 ROUTINE static bool decode_key(const mm_layout *layout, uint8_t *frame, const uint8_t *record,

@@ -23,8 +23,8 @@ typedef uint64_t block_halves __attribute__((vector_size(MM_BLOCK16)));
 
 _Alignas(64) uint8_t mm_spread_order[256][MM_BLOCK16], mm_pack_order[256][MM_BLOCK16],
     mm_repeat_order[MM_BLOCK16 + 1][MM_BLOCK16];
-uint16_t mm_strides[256];
-uint8_t mm_covering_mask[1 << MM_BLOCK16], mm_mask_size[256];
+size_t mm_strides[256], mm_mask_size[256];
+uint8_t mm_covering_mask[1 << MM_BLOCK16];
 static uint32_t crc_table[8][256];
 
 static inline uint64_t load64(const uint8_t *bytes) {

@@ -28,16 +28,18 @@ typedef struct {
 
 static inline size_t mm_frame_size(const mm_layout *l) { return (size_t)l->outer * l->inner; }
 
+#pragma GCC visibility push(hidden) /* The decoders then find these without a further load. */
 /* For the first byte of a patch's header: the bytes from the last patched block to this one. */
-extern uint16_t mm_strides[256];
+extern size_t mm_strides[256];
 /* A mask names bytes of a block16, by its place in a list of 256 that is ordered by their number.
  * For any set of bytes, one bit each, this is the first mask that includes them. */
 extern uint8_t mm_covering_mask[1 << MM_BLOCK16];
-extern uint8_t mm_mask_size[256];
+extern size_t mm_mask_size[256];
 /* Orders of bytes: to spread and to pack those of a mask, and to repeat a block's last n bytes.
  * In the first, the top bit marks the bytes that stay. */
 extern uint8_t mm_spread_order[256][MM_BLOCK16], mm_pack_order[256][MM_BLOCK16],
     mm_repeat_order[MM_BLOCK16 + 1][MM_BLOCK16];
+#pragma GCC visibility pop
 
 /* Frames given to the codec are padded with zeros to mm_padded(size). Records are described in
  * docs/format.md. */

@@ -21,13 +21,6 @@ static const uint8_t *as_frames(const mm_layout *layout, const uint8_t *observat
     return room;
 }
 
-static size_t paired_size(const mm_log *log) {
-    size_t size = 0;
-    for (size_t column = 0; column < log->n_fixed_columns; column++)
-        size += log->paired[column] ? log->widths[column] : 0;
-    return size;
-}
-
 static void free_stream(const mm_log *log, mm_stream *stream) {
     for (size_t frame_column = 0; stream->tracks && frame_column < log->n_frame_columns;
          frame_column++)
@@ -43,7 +36,7 @@ static bool wake_stream(mm_appender *appender, uint16_t index, size_t part) {
     mm_stream *stream = appender->streams + index;
     const mm_layout *layouts = newest(log)->layouts;
     stream->tracks = calloc(log->n_frame_columns + 1, sizeof(mm_track));
-    stream->values = malloc(paired_size(log) + 1);
+    stream->values = malloc(log->paired_size + 1);
     bool sound = stream->tracks && stream->values;
     for (size_t frame_column = 0; sound && frame_column < log->n_frame_columns; frame_column++)
         sound = mm_track_init(stream->tracks + frame_column, layouts + frame_column);
@@ -58,12 +51,11 @@ static bool wake_stream(mm_appender *appender, uint16_t index, size_t part) {
     uint8_t *values = stream->values, *observation = appender->scratch.bytes + part;
     for (size_t column = 0; column < log->n_fixed_columns; column++) {
         if (!log->paired[column]) continue;
-        mm_take(log, &(mm_taking){column, true, values}, 1, &ref, 1, true);
+        mm_take(log, &(mm_taking){column, true, values}, 1, &ref, 0, 1, true);
         values += log->widths[column];
     }
     for (size_t frame_column = 0; frame_column < log->n_frame_columns; frame_column++) {
-        mm_gather(log, frame_column, (const int64_t *[2]){&ref, NULL},
-                  (uint8_t *[2]){observation, NULL}, 1, 1);
+        mm_decode_one(log, frame_column, ref, observation);
         mm_track_load(stream->tracks + frame_column, layouts + frame_column,
                       as_frames(layouts + frame_column, observation, appender->scratch.bytes));
     }
@@ -92,7 +84,7 @@ bool mm_update_digests(mm_appender *appender) {
     for (uint32_t index = 0; index < appender->log->n_streams; index++) {
         mm_stream *stream = appender->streams + index;
         if (!stream->changed) continue;
-        uint32_t digest = mm_simd->crc(0, stream->values, paired_size(log));
+        uint32_t digest = mm_simd->crc(0, stream->values, log->paired_size);
         for (size_t frame_column = 0; frame_column < log->n_frame_columns; frame_column++) {
             const mm_layout *layout = newest(log)->layouts + frame_column;
             const uint8_t *frames[MM_MAX_DEPTH];
@@ -125,6 +117,8 @@ static bool reserve_row(const mm_log *log, mm_segment *segment, bool implicit) {
     const size_t n_links = mm_file_size(links) ? 1 : implicit ? 0 : (size_t)segment->rows + 1;
     bool sound = mm_file_reserve(segment->files + MM_FLAGS_FILE, 1) &&
                  mm_file_reserve(segment->files + MM_STEP_FILE, sizeof(uint32_t)) &&
+                 (!segment->shares_obs ||
+                  mm_file_reserve(mm_own_obs_file(log, segment), mm_own_obs_size(log))) &&
                  mm_file_reserve(links, n_links * sizeof(mm_link));
     for (size_t column = 0; sound && column < log->n_fixed_columns; column++)
         sound = mm_file_reserve(segment->files + MM_FIXED_FILES + column, 2 * log->widths[column]);
@@ -140,23 +134,36 @@ static bool reserve_row(const mm_log *log, mm_segment *segment, bool implicit) {
     return sound;
 }
 
-/* This and the next return whether obs is the observation that the stream held. */
-static bool append_columns(mm_log *log, mm_stream *stream, const mm_row *row) {
-    bool same = true;
+/* Whether the paired columns of obs are those that the stream holds. */
+static bool holds_columns(const mm_log *log, const mm_stream *stream, const mm_row *row) {
+    const uint8_t *held = stream->values;
+    for (size_t column = 0; column < log->n_fixed_columns; column++) {
+        if (!log->paired[column] || !log->widths[column]) continue;
+        if (!stream->known || memcmp(held, row->values[column], log->widths[column])) return false;
+        held += log->widths[column];
+    }
+    return true;
+}
+
+static void append_columns(mm_log *log, mm_stream *stream, const mm_row *row, bool shares_obs) {
+    mm_segment *segment = newest(log);
+    mm_buffer *own = segment->shares_obs ? &mm_own_obs_file(log, segment)->pending : NULL;
+    if (own && !shares_obs) mm_put(own, &(uint32_t){(uint32_t)segment->rows}, sizeof(uint32_t));
     uint8_t *held = stream->values;
     for (size_t column = 0; column < log->n_fixed_columns; column++) {
-        mm_buffer *pending = &newest(log)->files[MM_FIXED_FILES + column].pending;
+        mm_buffer *pending = &segment->files[MM_FIXED_FILES + column].pending;
         const size_t width = log->widths[column];
-        mm_put(pending, row->values[column], width);
-        if (!log->paired[column] || !width) continue;
-        same = same && stream->known && !memcmp(held, row->values[column], width);
+        const bool is_paired = log->paired[column];
+        if (!is_paired || !shares_obs)
+            mm_put(is_paired && own ? own : pending, row->values[column], width);
+        if (!is_paired || !width) continue;
         mm_put(pending, row->flags & MM_HAS_NEXT ? row->nexts[column] : NULL, width);
         memcpy(held, pending->bytes + pending->size - width, width);
         held += width;
     }
-    return same;
 }
 
+/* Returns whether obs is the observation that the stream held. */
 static bool append_frames(mm_appender *appender, size_t frame_column, const mm_row *row,
                           size_t part) {
     mm_log *log = appender->log;
@@ -214,6 +221,8 @@ bool mm_append(mm_appender *appender, const mm_row *row) {
     mm_segment *segment = newest(log);
     mm_stream *stream = appender->streams + row->stream;
     mm_stream_state *state = log->stream_states + row->stream;
+    for (uint32_t unused = log->n_streams; unused <= row->stream; unused++)
+        log->stream_states[unused].last = -1;
     const int64_t back = state->last < 0 ? 0 : log->stop - state->last;
     const mm_link link = {back > UINT32_MAX ? 0 : (uint32_t)back, row->stream};
     const bool implicit = !link.stream && link.back == mm_implicit_link(log->stop).back;
@@ -222,7 +231,9 @@ bool mm_append(mm_appender *appender, const mm_row *row) {
     if (!stream->tracks && !wake_stream(appender, row->stream, part)) return false;
     if (row->stream >= appender->log->n_streams) appender->log->n_streams = row->stream + 1u;
 
-    bool same = append_columns(log, stream, row);
+    bool same = holds_columns(log, stream, row);
+    const bool shares_obs = segment->shares_obs && same && state->last >= segment->first;
+    append_columns(log, stream, row, shares_obs);
     for (size_t frame_column = 0; frame_column < log->n_frame_columns; frame_column++)
         same &= append_frames(appender, frame_column, row, part);
     appender->full = !mm_has_room(log, 1);
@@ -235,12 +246,16 @@ bool mm_append(mm_appender *appender, const mm_row *row) {
     appender->breaks += state->step && !same && row->first < 0;
     const uint32_t step = continues ? state->step : 0;
     mm_put(&segment->files[MM_FLAGS_FILE].pending,
-           &(uint8_t){row->flags | begins | (implicit ? MM_IMPLICIT_LINK : 0)}, 1);
+           &(uint8_t){row->flags | begins | (implicit ? MM_IMPLICIT_LINK : 0) |
+                      (shares_obs ? MM_SHARES_OBS : 0)},
+           1);
     mm_put(&segment->files[MM_STEP_FILE].pending, &step, sizeof step);
     append_link(segment, link, implicit);
 
     const bool open = row->flags == MM_HAS_NEXT;
-    *state = (mm_stream_state){log->stop++, !open ? 0 : step < UINT32_MAX ? step + 1 : step, 0};
+    __atomic_store_n(&state->last, log->stop++, __ATOMIC_RELAXED);
+    state->step = !open ? 0 : step < UINT32_MAX ? step + 1 : step;
+    state->digest = 0;
     stream->known = stream->changed = open;
     segment->rows++;
 

@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct {
     mm_log *log;
-    mm_stream streams[MM_STREAMS];
+    mm_stream *streams; /* MM_STREAMS of them, zeroed; so are the log's stream states */
     mm_buffer scratch;
     uint64_t pending_size; /* bytes appended since the caller last zeroed this */
     uint64_t segment_size; /* bytes in the newest segment */

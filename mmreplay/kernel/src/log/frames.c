@@ -9,6 +9,10 @@
 
 #define GROUP 12      /* more makes a store smaller, and sampling slower */
 #define MAX_GROUPS 64 /* per key frame: bounds what one damaged key frame takes with it */
+/* On a busy screen, a patch of the key frame is often little larger than one of the frame before.
+ * So a group of so many bytes ends early, if that costs no more than this share of them. */
+#define BUSY_BYTES 384
+#define RESTART_SHARE 11
 
 mm_packer_calls mm_packers;
 
@@ -65,7 +69,7 @@ static uint32_t encode_frame(mm_log *log, mm_track *track, const mm_layout *layo
     const size_t size = mm_frame_size(layout), limit = size - size / 8;
     const uint8_t *frame = ring(track, layout, layout->depth);
     uint8_t *key = slot(track, layout, layout->depth + 1);
-    const bool in_group = linked && track->chain < GROUP && track->chain_size < 2 * size;
+    bool in_group = linked && track->chain < GROUP && track->chain_size < 2 * size;
 
     size_t patch = MM_TOO_BIG, alone = MM_TOO_BIG;
     if (in_group)
@@ -73,6 +77,17 @@ static uint32_t encode_frame(mm_log *log, mm_track *track, const mm_layout *layo
                                       out, limit);
     else if (linked && track->groups < MAX_GROUPS)
         patch = mm_simd->encode_patch(layout, frame, key, key, out, limit);
+    if (in_group && patch != MM_TOO_BIG && track->chain_size + patch > BUSY_BYTES) {
+        const size_t fair = patch + (track->chain_size + patch) / RESTART_SHARE;
+        const size_t anew = track->groups < MAX_GROUPS
+                                ? mm_simd->encode_patch(layout, frame, key, key, spare, limit)
+                                : MM_TOO_BIG;
+        if (anew <= fair) {
+            memcpy(out, spare, anew);
+            patch = anew;
+            in_group = false;
+        }
+    }
     if (!in_group || patch > track->key_size / 2 || !track->key_size)
         alone = mm_simd->encode_key(layout, frame, spare, limit);
 
@@ -87,7 +102,8 @@ static uint32_t encode_frame(mm_log *log, mm_track *track, const mm_layout *layo
      * frame is stale once it has cost a new one's size more than that, or a new one is little more
      * than the patch. */
     if (!in_group && patch != MM_TOO_BIG) {
-        const size_t fair = 2 * (size_t)track->chain_size / (GROUP - 1);
+        const size_t fair =
+            track->chain > 1 ? 2 * (size_t)track->chain_size / (track->chain - 1) : patch;
         track->excess = track->excess + patch > fair ? track->excess + patch - fair : 0;
     }
     bool stale = patch == MM_TOO_BIG ||

@@ -1,15 +1,11 @@
 /* Decoding the observations of scattered rows. */
-#include <stdatomic.h>
-
-#include "os/pool.h"
 #include "records.h"
 
 #define CLAIM_ROWS 8  /* the most observations that a thread takes at a time */
-#define COLD_ROWS 256 /* observations asked of the disk at once */
+#define COLD_ROWS 256 /* and if it asks the disk for them */
 #define MAX_SLOTS (MM_MAX_DEPTH + 1)
 #define MAX_COPIES (4 * MM_MAX_DEPTH)
-#define THREAD_BYTES (256 << 10) /* output that is worth waking one more thread for */
-#define LARGE_BYTES (8 << 20)    /* a larger output does not stay in the cache */
+#define LARGE_BYTES (8 << 20) /* a larger output does not stay in the cache */
 
 typedef struct {
     uint32_t number;
@@ -34,7 +30,7 @@ typedef struct {
     uintptr_t coming[2]; /* outputs about to be written, for key frames and for patches to fetch */
     copy copies[MAX_COPIES];
     size_t n_copies;
-    bool large;
+    bool large, is_strips;
 } decoder;
 
 bool mm_slides(mm_log *log, size_t frame_column, int64_t id) {
@@ -48,12 +44,28 @@ bool mm_slides(mm_log *log, size_t frame_column, int64_t id) {
     return (reference & 255) == 1 && own->depth == newest->depth && own->outer == newest->outer;
 }
 
+void mm_want_references(mm_log *log, size_t frame_column, const int64_t *ids, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        if (ids[i] < 0) continue;
+        const mm_segment *segment = mm_locate(log, ids[i]);
+        mm_want(log, mm_frame_files(log, segment, frame_column) + MM_REFERENCE_FILE,
+                4 * (uint64_t)(ids[i] - segment->first), 4);
+    }
+}
+
+bool mm_all_slide(mm_log *log, size_t frame_column, const int64_t *ids, size_t n) {
+    mm_want_references(log, frame_column, ids, n);
+    for (size_t i = 0; i < n; i++)
+        if (!mm_slides(log, frame_column, ids[i])) return false;
+    return true;
+}
+
 static bool enter_segment(decoder *d, mm_segment *segment) {
     d->segment = segment;
     d->layout = segment->layouts + d->frame_column;
     d->files = mm_frame_files(d->log, segment, d->frame_column);
     d->size = mm_frame_size(d->layout);
-    d->n_slots = d->layout->outer == 1 ? 1 : d->layout->depth + 1;
+    d->n_slots = d->layout->outer == 1 || d->is_strips ? 1 : d->layout->depth + 1;
     d->next_slot = 0;
     d->key = MM_NO_FRAME;
     for (size_t slot = 0; slot < d->n_slots; slot++) d->numbers[slot] = MM_NO_FRAME;
@@ -154,6 +166,19 @@ static bool make_copies(decoder *d) {
     return true;
 }
 
+/* Makes the copies so far, if the next are of another segment or might not fit the queue. */
+static bool prepare(decoder *d, mm_segment *segment) {
+    if ((segment != d->segment || d->n_copies + MM_MAX_DEPTH > MAX_COPIES) && !make_copies(d))
+        return false;
+    return segment == d->segment || enter_segment(d, segment);
+}
+
+static void queue_copy(decoder *d, uint32_t number, uint8_t *out) {
+    size_t at = d->n_copies++;
+    for (; at && d->copies[at - 1].number > number; at--) d->copies[at] = d->copies[at - 1];
+    d->copies[at] = (copy){number, out};
+}
+
 static bool read_observation(decoder *d, int64_t ref, uint8_t *out) {
     uint32_t numbers[MM_MAX_DEPTH];
     mm_segment *segment = ref < 0 ? NULL : mm_locate(d->log, ref / 2);
@@ -161,17 +186,9 @@ static bool read_observation(decoder *d, int64_t ref, uint8_t *out) {
         memset(out, 0, d->log->observation_sizes[d->frame_column]);
         return !__atomic_load_n(&d->log->fault, __ATOMIC_RELAXED);
     }
-    if ((segment != d->segment || d->n_copies + MM_MAX_DEPTH > MAX_COPIES) && !make_copies(d))
-        return false;
-    if (segment != d->segment && !enter_segment(d, segment)) return false;
-
-    if (d->layout->outer == 1) {
-        for (size_t k = 0; k < d->layout->depth; k++) {
-            size_t at = d->n_copies++;
-            for (; at && d->copies[at - 1].number > numbers[k]; at--)
-                d->copies[at] = d->copies[at - 1];
-            d->copies[at] = (copy){numbers[k], out + k * d->size};
-        }
+    if (!prepare(d, segment)) return false;
+    if (d->layout->outer == 1 || d->is_strips) {
+        for (size_t k = 0; k < d->layout->depth; k++) queue_copy(d, numbers[k], out + k * d->size);
         return true;
     }
     const uint8_t *frames[MM_MAX_DEPTH];
@@ -181,74 +198,97 @@ static bool read_observation(decoder *d, int64_t ref, uint8_t *out) {
     return true;
 }
 
-typedef struct {
-    mm_log *log;
-    size_t frame_column, width;
-    const int64_t *const *refs;
-    uint8_t *const *outs;
-    atomic_size_t next_row;
-    size_t stop_row, threads;
-    bool large;
-} job;
-
-static bool read_row(decoder *d, const job *j, size_t row) {
-    const size_t end = (row + 1) * j->width, size = j->log->observation_sizes[j->frame_column];
-    size_t at[2] = {j->refs[0] ? row * j->width : end, j->refs[1] ? row * j->width : end};
-    d->coming[0] = (uintptr_t)j->outs[!j->refs[0]] + row * j->width * size;
-    d->coming[1] = j->refs[0] && j->refs[1] ? (uintptr_t)j->outs[1] + row * j->width * size
-                                            : d->coming[0] + j->width * size;
+static bool read_row(decoder *d, const mm_gathering *g, size_t row) {
+    const size_t end = (row + 1) * g->width, size = d->log->observation_sizes[g->frame_column];
+    size_t at[2] = {g->refs[0] ? row * g->width : end, g->refs[1] ? row * g->width : end};
+    d->coming[0] = (uintptr_t)g->outs[!g->refs[0]] + row * g->width * size;
+    d->coming[1] = g->refs[0] && g->refs[1] ? (uintptr_t)g->outs[1] + row * g->width * size
+                                            : d->coming[0] + g->width * size;
     while (at[0] < end || at[1] < end) {
-        int side = at[0] == end || (at[1] < end && j->refs[1][at[1]] < j->refs[0][at[0]]);
-        if (!read_observation(d, j->refs[side][at[side]], j->outs[side] + at[side] * size))
+        int side = at[0] == end || (at[1] < end && g->refs[1][at[1]] < g->refs[0][at[0]]);
+        if (!read_observation(d, g->refs[side][at[side]], g->outs[side] + at[side] * size))
             return false;
         at[side]++;
     }
     return make_copies(d);
 }
 
-/* The cache misses of one claim overlap, and the last claims are small so that the threads end
- * together. */
-static bool claim(job *j, size_t *from, size_t *to) {
-    const size_t most = (CLAIM_ROWS + j->width - 1) / j->width;
-    *from = j->next_row;
-    do {
-        const size_t share = (j->stop_row - *from + 2 * j->threads - 2) / (2 * j->threads - 1);
-        *to = *from + (share < most ? share : most);
-    } while (*from < *to && !atomic_compare_exchange_weak(&j->next_row, from, *to));
-    return *from < *to;
+static bool read_strip(decoder *d, const int64_t *refs, size_t steps, uint8_t *out) {
+    const size_t size = d->log->observation_sizes[d->frame_column];
+    d->coming[0] = (uintptr_t)out;
+    d->coming[1] = (uintptr_t)out + size / 2;
+    if (!read_observation(d, refs[0] - 1, out)) return false;
+    for (size_t step = 0; step < steps; step++) {
+        mm_segment *segment = mm_locate(d->log, refs[step] / 2);
+        uint32_t reference;
+        if (!prepare(d, segment) ||
+            !mm_copy(d->log, d->files + MM_REFERENCE_FILE,
+                     4 * (uint64_t)(refs[step] / 2 - segment->first), &reference, sizeof reference))
+            return false;
+        if (reference >> 8 >= MM_MAX_FRAMES) return mm_fail(d->log, d->files, 0);
+        queue_copy(d, reference >> 8, out + size + step * d->size);
+    }
+    return make_copies(d);
 }
 
-static void work(void *argument) {
-    job *j = argument;
-    const bool warm = !j->log->cold;
-    decoder d = {.log = j->log, .frame_column = j->frame_column, .large = j->large};
+/* The cache misses of one claim overlap, and the last claims are small so that the threads end
+ * together. The disk is asked for as much as can be at once. */
+static bool claim(const mm_decoding_job *j, mm_gathering *g, size_t *from, size_t *to) {
+    const size_t most = ((j->log.cold ? COLD_ROWS : CLAIM_ROWS) + g->width - 1) / g->width;
+    *from = __atomic_load_n(&g->next_row, __ATOMIC_RELAXED);
+    do {
+        const size_t share = j->log.cold
+                                 ? (g->n + j->threads - 1) / j->threads
+                                 : (g->n - *from + 2 * j->threads - 2) / (2 * j->threads - 1);
+        *to = *from + (share < most ? share : most);
+        if (*to > g->n) *to = g->n;
+    } while (*from < *to && !__atomic_compare_exchange_n(&g->next_row, from, *to, true,
+                                                         __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    return *from < *to && !mm_is_abandoned(j);
+}
+
+static size_t size_of_row(const mm_log *log, const mm_gathering *g) {
+    const size_t size = log->observation_sizes[g->frame_column];
+    if (!g->is_strips) return g->width * size * (!!g->refs[0] + !!g->refs[1]);
+    const mm_segment *newest = log->segments[log->n_segments - 1];
+    return size + g->width * mm_frame_size(newest->layouts + g->frame_column);
+}
+
+void mm_decode_rows(mm_decoding_job *j, mm_gathering *g) {
+    size_t from, to;
+    if (!claim(j, g, &from, &to)) return;
+    const size_t row_size = size_of_row(&j->log, g);
+    decoder d = {.log = &j->log,
+                 .frame_column = g->frame_column,
+                 .large = g->n * row_size > LARGE_BYTES,
+                 .is_strips = g->is_strips};
     bool sound = true;
-    for (size_t from, to; sound && claim(j, &from, &to);) {
-        if (warm) mm_want_frames(j->log, j->frame_column, j->refs, from * j->width, to * j->width);
-        for (size_t row = from; sound && row < to; row++) sound = read_row(&d, j, row);
-    }
-    if (j->large) mm_fence();
+    do {
+        mm_want_frames(d.log, g->frame_column, g->refs, from * g->width, to * g->width);
+        for (size_t row = from; sound && row < to; row++)
+            sound = g->is_strips ? read_strip(&d, g->refs[1] + row * g->width, g->width,
+                                              g->outs[1] + row * row_size)
+                                 : read_row(&d, g, row);
+    } while (sound && claim(j, g, &from, &to));
+    if (d.large) mm_fence();
     mm_buffer_free(&d.space);
 }
 
-void mm_gather(mm_log *log, size_t frame_column, const int64_t *const refs[2],
-               uint8_t *const outs[2], size_t n, size_t width) {
-    const size_t size = n * width * log->observation_sizes[frame_column] * (!!refs[0] + !!refs[1]);
-    const size_t rows = !log->cold ? n : width < COLD_ROWS ? COLD_ROWS / width : 1;
-    size_t threads =
-        size / THREAD_BYTES < (size_t)log->threads ? size / THREAD_BYTES : (size_t)log->threads;
-    if (threads > n) threads = n;
-    job j = {log,
-             frame_column,
-             width,
-             refs,
-             outs,
-             .threads = threads ? threads : 1,
-             .large = size > LARGE_BYTES};
-    for (size_t from = 0; from < n && !log->fault && !log->out_of_memory; from += rows) {
-        j.next_row = from;
-        j.stop_row = from + rows < n ? from + rows : n;
-        if (log->cold) mm_want_frames(log, frame_column, refs, from * width, j.stop_row * width);
-        mm_share(work, &j, (int)threads);
-    }
+static void work(mm_job *job) {
+    mm_decoding *j = (mm_decoding *)job;
+    mm_decode_rows(&j->base, &j->gathering);
+    mm_note_disk_reads(&j->base);
+}
+
+static void restart(mm_job *job) { ((mm_decoding *)job)->gathering.next_row = 0; }
+
+void mm_begin_decoding(mm_decoding *j, const mm_log *log, bool later) {
+    j->base.job = (mm_job){.work = work, .restart = restart};
+    mm_begin(&j->base, log, j->gathering.n, size_of_row(log, &j->gathering), later);
+}
+
+void mm_decode_one(mm_log *log, size_t frame_column, int64_t ref, uint8_t *out) {
+    decoder d = {.log = log, .frame_column = frame_column};
+    if (read_observation(&d, ref, out)) make_copies(&d);
+    mm_buffer_free(&d.space);
 }

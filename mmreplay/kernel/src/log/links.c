@@ -5,12 +5,10 @@
 
 uint8_t mm_flags(mm_log *log, int64_t id) {
     mm_segment *segment = mm_locate(log, id);
-    uint8_t flags;
-    mm_copy(log, segment->files + MM_FLAGS_FILE, (uint64_t)(id - segment->first), &flags, 1);
-    return flags;
+    return mm_flags_in(log, segment, id - segment->first);
 }
 
-static uint32_t step_of(mm_log *log, int64_t id) {
+int64_t mm_step_of(mm_log *log, int64_t id) {
     mm_segment *segment = mm_locate(log, id);
     uint32_t step;
     mm_copy(log, segment->files + MM_STEP_FILE, (uint64_t)(id - segment->first) * sizeof step,
@@ -20,24 +18,14 @@ static uint32_t step_of(mm_log *log, int64_t id) {
 
 mm_link mm_link_of(mm_log *log, int64_t id) {
     mm_segment *segment = mm_locate(log, id);
-    if (!mm_file_size(segment->files + MM_LINK_FILE) && mm_flags(log, id) & MM_IMPLICIT_LINK)
-        return mm_implicit_link(id);
-    mm_link link;
-    uint64_t at = (uint64_t)(id - segment->first) * sizeof link;
-    mm_copy(log, segment->files + MM_LINK_FILE, at, &link, sizeof link);
-    if (link.stream < MM_STREAMS) return link;
-    mm_fail(log, segment->files + MM_LINK_FILE, at);
-    return (mm_link){0};
+    return mm_link_in(log, segment, id - segment->first);
 }
 
 void mm_want_rows(mm_log *log, const int64_t *ids, size_t n) {
     for (size_t i = 0; i < n; i++) {
         if (ids[i] < 0) continue;
         mm_segment *segment = mm_locate(log, ids[i]);
-        uint64_t row = (uint64_t)(ids[i] - segment->first);
-        mm_want(log, segment->files + MM_FLAGS_FILE, row, 1);
-        if (log->n_streams > 1)
-            mm_want(log, segment->files + MM_LINK_FILE, row * sizeof(mm_link), sizeof(mm_link));
+        mm_want_row(log, segment, ids[i] - segment->first);
     }
 }
 
@@ -55,9 +43,8 @@ int64_t mm_before(mm_log *log, int64_t id) {
     return back && id - back >= log->start ? id - back : -1;
 }
 
-/* The first row of `stream` from `id` on. Over random rows, it reads one row per stream on average.
- */
-static int64_t search(mm_log *log, int64_t id, uint16_t stream) {
+/* Over random rows, it reads one row per stream on average. */
+int64_t mm_search(mm_log *log, int64_t id, uint16_t stream) {
     while (id < log->stop && !log->fault) {
         mm_segment *segment = mm_locate(log, id);
         mm_file *file = segment->files + MM_LINK_FILE;
@@ -85,11 +72,13 @@ static int64_t search(mm_log *log, int64_t id, uint16_t stream) {
 static int64_t next_of_stream(mm_log *log, int64_t id) {
     if (log->n_streams == 1) return id + 1 < log->stop ? id + 1 : -1;
     mm_link link = mm_link_of(log, id);
-    if (link.stream < log->n_streams && log->stream_states[link.stream].last == id) return -1;
+    if (link.stream < log->n_streams &&
+        __atomic_load_n(&log->stream_states[link.stream].last, __ATOMIC_RELAXED) == id)
+        return -1;
     /* Environments that step together come round at a fixed distance. */
     int64_t next = id + link.back;
     bool found = link.back && next < log->stop && mm_link_of(log, next).back == link.back;
-    return found ? next : search(log, id + 1, link.stream);
+    return found ? next : mm_search(log, id + 1, link.stream);
 }
 
 int64_t mm_after(mm_log *log, int64_t id, bool cross_runs) {
@@ -142,17 +131,18 @@ const void *mm_stretch(mm_log *log, const int64_t *ids, size_t n, size_t file, s
 }
 
 size_t mm_pieces(mm_log *log, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts,
-                 int64_t *lasts) {
+                 int64_t *lasts, size_t *newest) {
     const uint8_t *flags = mm_stretch(log, ids, n, MM_FLAGS_FILE, 1);
     const mm_link *links = mm_stretch(log, ids, n, MM_LINK_FILE, sizeof *links);
-    size_t newest[MM_STREAMS] = {0}, count = 0; /* by stream: its piece, plus one */
+    size_t count = 0; /* `newest` has each stream's piece, plus one. */
     if (log->cold && !flags) mm_want_rows(log, ids, n);
     for (size_t i = 0; i < n; i++) {
         const uint8_t own = flags ? flags[i] : mm_flags(log, ids[i]);
-        const bool at_hand = links && links[i].stream < MM_STREAMS;
         const uint16_t stream = own & MM_IMPLICIT_LINK ? 0
-                                : at_hand              ? links[i].stream
+                                : links                ? links[i].stream
                                                        : mm_link_of(log, ids[i]).stream;
+        if (stream >= log->n_streams)
+            return mm_fail(log, mm_locate(log, ids[i])->files + MM_LINK_FILE, 0);
         if (!(own & MM_CONTINUES) || !newest[stream]) {
             firsts[count] = ids[i];
             newest[stream] = ++count;
@@ -164,13 +154,20 @@ size_t mm_pieces(mm_log *log, const int64_t *ids, size_t n, int64_t *labels, int
 }
 
 static bool is_long_enough(mm_log *log, int64_t id, const mm_rule *rule, mm_short *memo) {
-    if (memo) memo += mm_link_of(log, id).stream;
+    const mm_link link = memo ? mm_link_of(log, id) : (mm_link){0};
+    memo = memo && link.stream < log->n_streams ? memo + link.stream : NULL;
     if (memo && memo->from <= id && id < memo->to) return false;
+    /* The window of the row before needs only one more step. */
+    const bool slides = memo && link.back && memo->whole && memo->whole - 1 == id - link.back;
+    const int64_t length = slides ? 2 : rule->ahead;
     int64_t last;
-    if (mm_walk(log, id, rule->ahead, rule->sequence, rule->cross_runs, NULL, &last) == rule->ahead)
+    if (mm_walk(log, slides ? memo->end : id, length, rule->sequence, rule->cross_runs, NULL,
+                &last) == length) {
+        if (memo) *memo = (mm_short){.whole = id + 1, .end = last};
         return true;
+    }
     if (!rule->sequence && mm_flags(log, last) & MM_TERMINATED) return true;
-    if (memo) *memo = (mm_short){id, last + 1};
+    if (memo) *memo = (mm_short){.from = id, .to = last + 1};
     return false;
 }
 
@@ -202,7 +199,7 @@ bool mm_drawable(mm_log *log, int64_t id, const mm_rule *rule, mm_short *memo) {
     uint8_t flags = mm_flags(log, id);
     if (!rule->sequence && !has_target(flags)) return false;
     if (rule->episode_start && !(flags & MM_FIRST)) return false;
-    if (rule->stride > 1 && step_of(log, id) % rule->stride) return false;
+    if (rule->stride > 1 && mm_step_of(log, id) % rule->stride) return false;
     if (rule->history > 1 && mm_history(log, 2 * id, rule->history, NULL) < 0) return false;
     if (rule->ahead > 1 && !is_long_enough(log, id, rule, memo)) return false;
     if (rule->horizon && !has_full_horizons(log, id, rule)) return false;

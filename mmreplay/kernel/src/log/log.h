@@ -1,7 +1,7 @@
 /* The log of segments, as the kernel sees it. docs/format.md describes the bytes.
  *
- * One thread at a time uses an mm_log, and only mm_gather uses more. A read that fails sets
- * log->fault and yields zeros or stops early, so results count only while the fault is clear.
+ * One thread at a time uses an mm_log, and a decoding has a copy for its threads. A read that fails
+ * sets log->fault and yields zeros or stops early, so results count only while the fault is clear.
  */
 #ifndef MM_LOG_H
 #define MM_LOG_H
@@ -9,8 +9,9 @@
 #include <string.h>
 
 #include "os/file.h"
+#include "os/pool.h"
 
-#define MM_STREAMS 4096
+#define MM_STREAMS 65536 /* all that a link can name */
 #define MM_MAX_DEPTH 64
 #define MM_SLICES 1024
 
@@ -20,14 +21,15 @@ enum {
     MM_HAS_NEXT = 4,
     MM_FIRST = 8,
     MM_CONTINUES = 16,
-    MM_IMPLICIT_LINK = 32
+    MM_IMPLICIT_LINK = 32,
+    MM_SHARES_OBS = 64
 };
 enum {
     MM_FLAGS_FILE,
     MM_STEP_FILE,
     MM_LINK_FILE,
     MM_FIXED_FILES
-}; /* then the columns, then three per frame column */
+}; /* then the columns, then three per frame column, then the own obs */
 enum { MM_REFERENCE_FILE, MM_TABLE_FILE, MM_HEAP_FILE, MM_FRAME_FILES };
 
 typedef struct __attribute__((packed)) {
@@ -82,21 +84,26 @@ typedef struct {
     int64_t first, rows;
     mm_file *files;
     mm_layout *layouts; /* per frame column */
-    mm_buffer *owners;  /* per frame column: the stream (uint16) of each pending frame */
+    /* If so, a paired column holds only next_obs. A row's obs is the next_obs of the row before it
+     * if it is MM_SHARES_OBS, and otherwise it has a record of own obs: its row, and each column.
+     */
+    bool shares_obs;
+    mm_buffer *owners; /* per frame column: the stream (uint16) of each pending frame */
 } mm_segment;
 
 typedef struct {
     int64_t start, stop; /* the ids held; the segments cover them without a gap */
     size_t n_segments, n_fixed_columns, n_frame_columns;
     mm_segment **segments;
-    int64_t *firsts;  /* per segment, and one more as a sentinel */
-    int slice_bits;   /* ids fall into equal slices, and each knows the segment of its first */
-    uint32_t *slices; /* MM_SLICES of them */
-    size_t *widths;   /* per column: bytes of one value */
-    bool *paired;     /* per column: a row holds obs and then next_obs */
+    int64_t *firsts;    /* per segment, and one more as a sentinel */
+    int slice_bits;     /* ids fall into equal slices, and each knows the segment of its first */
+    uint32_t *slices;   /* MM_SLICES of them */
+    size_t *widths;     /* per column: bytes of one value */
+    bool *paired;       /* per column: a row has both obs and next_obs */
+    size_t paired_size; /* bytes of one observation, over all paired columns */
     size_t *observation_sizes;      /* per frame column: bytes of one observation */
     uint32_t n_streams;             /* one more than the highest stream ever used */
-    mm_stream_state *stream_states; /* n_streams of them; MM_STREAMS if the log is appended to */
+    mm_stream_state *stream_states; /* A pin shares the writer's, and may read only `last`. */
     int threads;                    /* the most that may decode one batch */
     bool cold;                      /* pages are likely on disk only */
     bool out_of_memory;
@@ -119,7 +126,15 @@ extern mm_packer_calls mm_packers;
  */
 
 static inline size_t mm_file_count(const mm_log *log) {
-    return MM_FIXED_FILES + log->n_fixed_columns + MM_FRAME_FILES * log->n_frame_columns;
+    return MM_FIXED_FILES + log->n_fixed_columns + MM_FRAME_FILES * log->n_frame_columns + 1;
+}
+
+static inline mm_file *mm_own_obs_file(const mm_log *log, const mm_segment *segment) {
+    return segment->files + mm_file_count(log) - 1;
+}
+
+static inline size_t mm_own_obs_size(const mm_log *log) {
+    return sizeof(uint32_t) + log->paired_size;
 }
 
 static inline mm_file *mm_frame_files(const mm_log *log, const mm_segment *segment,
@@ -183,6 +198,29 @@ static inline void mm_want(const mm_log *log, mm_file *file, uint64_t at, uint64
     }
 }
 
+static inline uint8_t mm_flags_in(mm_log *log, mm_segment *segment, int64_t row) {
+    uint8_t flags;
+    mm_copy(log, segment->files + MM_FLAGS_FILE, (uint64_t)row, &flags, 1);
+    return flags;
+}
+
+static inline mm_link mm_link_in(mm_log *log, mm_segment *segment, int64_t row) {
+    mm_file *file = segment->files + MM_LINK_FILE;
+    if (!mm_file_size(file) && mm_flags_in(log, segment, row) & MM_IMPLICIT_LINK)
+        return mm_implicit_link(segment->first + row);
+    mm_link link;
+    mm_copy(log, file, (uint64_t)row * sizeof link, &link, sizeof link);
+    return link;
+}
+
+/* Asks for a row's flags, and for its link where streams interleave. */
+static inline void mm_want_row(const mm_log *log, mm_segment *segment, int64_t row) {
+    mm_want(log, segment->files + MM_FLAGS_FILE, (uint64_t)row, 1);
+    if (log->n_streams > 1)
+        mm_want(log, segment->files + MM_LINK_FILE, (uint64_t)row * sizeof(mm_link),
+                sizeof(mm_link));
+}
+
 static inline void mm_fence(void) {
 #ifdef __x86_64__
     __builtin_ia32_sfence();
@@ -203,12 +241,15 @@ typedef struct {
 } mm_rule;
 
 typedef struct {
-    int64_t from, to; /* a stretch of one stream whose windows are all too short */
+    int64_t from, to;   /* a stretch of one stream whose windows are all too short */
+    int64_t whole, end; /* a row whose window is whole, plus one; and that window's last row */
 } mm_short;
 
 uint8_t mm_flags(mm_log *, int64_t id);
 mm_link mm_link_of(mm_log *, int64_t id);
-/* Asks for the flags of rows, and for their links where streams interleave. */
+int64_t mm_step_of(mm_log *, int64_t id);
+/* The first row of `stream` from `id` on, or -1. */
+int64_t mm_search(mm_log *, int64_t id, uint16_t stream);
 void mm_want_rows(mm_log *, const int64_t *ids, size_t n);
 void mm_want_drawable(mm_log *, const int64_t *ids, size_t n, const mm_rule *);
 int64_t mm_before(mm_log *, int64_t id);
@@ -223,11 +264,28 @@ int64_t mm_history(mm_log *, int64_t ref, int64_t length, int64_t *refs);
 /* The rows of ascending `ids` in one file, if they lie side by side in memory; or NULL. */
 const void *mm_stretch(mm_log *, const int64_t *ids, size_t n, size_t file, size_t width);
 /* Divides ascending ids that skip no step by run. Writes each id's piece, and each piece's two
- * ends. */
+ * ends. `newest` is zeroed room for one number per stream. */
 size_t mm_pieces(mm_log *, const int64_t *ids, size_t n, int64_t *labels, int64_t *firsts,
-                 int64_t *lasts);
+                 int64_t *lasts, size_t *newest);
 /* The one test of whether an id can be drawn. `memo` is NULL, or one zeroed mm_short per stream. */
 bool mm_drawable(mm_log *, int64_t id, const mm_rule *, mm_short *memo);
+
+/* runs.c */
+
+#define MM_SCANNED_STREAMS                                                                         \
+    256 /* Beyond this, a walk skips flags faster than a scan reads them.                          \
+         */
+
+typedef struct {
+    int64_t from, to;
+} mm_stretch_of_run;
+
+/* Goes up to so many steps along a run, forwards or backwards, and returns how many it went. `memo`
+ * is zeroed room for two stretches per scanned stream, and serves any number of calls on one log.
+ */
+int64_t mm_go(mm_log *, int64_t id, int64_t steps, mm_stretch_of_run *memo, int64_t *reached);
+/* A stream's newest row, or -1 if it holds none. */
+int64_t mm_newest_of(mm_log *, uint16_t stream);
 
 /* take.c, gather.c and encoded.c. Each pass first asks for all that it needs, so that the waits
  * overlap. */
@@ -240,16 +298,73 @@ typedef struct {
     uint8_t *out;
 } mm_taking;
 
-/* Copies one value per index for each taking. Indices are ids; or refs, for paired columns only. */
-void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t n,
-             bool refs);
+typedef struct {
+    bool *terminated, *truncated, *has_next;
+    int64_t *streams;
+} mm_ending_outs;
+
+#define MM_SHORT_HORIZON 16 /* Up to this, walking a horizon twice costs more than padding it. */
+
+static inline float mm_discounted_sum(const float *rewards, size_t n, double gamma) {
+    double total = 0, power = 1;
+    for (size_t k = 0; k < n; k++, power *= gamma) total += power * rewards[k];
+    return (float)total;
+}
+
+/* Copies one value per index in [from, to) for each taking, to the same place of its output.
+ * Indices are ids; or refs, for paired columns only. */
+void mm_take(mm_log *, const mm_taking *, size_t count, const int64_t *indices, size_t from,
+             size_t to, bool refs);
+void mm_endings(mm_log *, const int64_t *ids, size_t from, size_t to, const mm_ending_outs *);
 /* Whether a row's next_obs is its obs moved on by one frame, as the newest segment frames them. */
 bool mm_slides(mm_log *, size_t frame_column, int64_t id);
-/* Decodes n * width observations of one frame column for each of two lists of refs; either may be
- * NULL. Row i of both lists is in time order along one stream, so that shared frames are decoded
- * once. */
-void mm_gather(mm_log *, size_t frame_column, const int64_t *const refs[2], uint8_t *const outs[2],
-               size_t n, size_t width);
+bool mm_all_slide(mm_log *, size_t frame_column, const int64_t *ids, size_t n);
+/* Asks for the frame references of rows. */
+void mm_want_references(mm_log *, size_t frame_column, const int64_t *ids, size_t n);
+
+/* n * width observations of one frame column for each of two lists of refs; either may be NULL. Row
+ * i of both lists is in time order along one stream, so that shared frames are decoded once.
+ *
+ * With `is_strips`, only the second list is given, and each of its rows has the next_obs of steps
+ * that follow one another and slide. The second output then gets each frame once, whole: those of
+ * the first step's obs, and one more for each step. */
+typedef struct {
+    size_t frame_column, n, width;
+    const int64_t *refs[2];
+    uint8_t *outs[2];
+    bool is_strips;
+    size_t next_row; /* the first that no thread has claimed */
+} mm_gathering;
+
+/* What all jobs have that read a log. mm_complete finishes one. */
+typedef struct {
+    mm_job job;
+    mm_log log; /* It has a fault of its own. */
+    size_t threads;
+    int64_t begun_at;
+    bool is_abandoned, has_read_disk;
+} mm_decoding_job;
+
+typedef struct {
+    mm_decoding_job base;
+    mm_gathering gathering;
+} mm_decoding;
+
+/* Offers a job whose functions are set. With `later`, the caller will not help for some time. */
+void mm_begin(mm_decoding_job *, const mm_log *, size_t rows, size_t row_size, bool later);
+/* Returns as soon as no thread writes to the outputs. */
+void mm_abandon(mm_decoding_job *);
+static inline bool mm_is_abandoned(const mm_decoding_job *job) {
+    return __atomic_load_n(&job->is_abandoned, __ATOMIC_RELAXED);
+}
+/* Each thread calls this when it has done its part. */
+void mm_note_disk_reads(mm_decoding_job *);
+
+/* Claims and decodes rows until none is left. */
+void mm_decode_rows(mm_decoding_job *, mm_gathering *);
+void mm_begin_decoding(mm_decoding *, const mm_log *, bool later);
+/* Decodes one observation, on this thread. */
+void mm_decode_one(mm_log *, size_t frame_column, int64_t ref, uint8_t *out);
 /* Writes a frame column's three files for 2 * n rows, whose next_obs are those of the two lists in
  * turn. Returns their layout; or NULL if they have none or several, or would be larger than when
  * decoded. */

@@ -1,9 +1,98 @@
 /* Reading the plain columns of scattered rows. */
 #include "log.h"
 
+#define TAKE_VALUES (2 * MM_MAX_TAKINGS) /* asked for at once */
+#define TAKE_ROWS 128
+#define FETCHED_BYTES 256 /* of a wider value, the processor finds the rest by itself */
+
 static const uint8_t already_copied[1];
 
-#define TAKE_VALUES (2 * MM_MAX_TAKINGS) /* asked for at once */
+/* Where one row's values lie. An obs is number `obs` of its column, or ~`obs` of the own obs. */
+typedef struct {
+    mm_segment *segment;
+    int64_t row, obs, next;
+} place;
+
+/* Records are in the order of their rows. The first guess is right while every row has one. */
+static int64_t find_own_obs(mm_log *log, mm_file *file, uint32_t row) {
+    const uint64_t size = mm_own_obs_size(log);
+    uint64_t low = 0, high = mm_file_size(file) / size;
+    for (uint64_t middle = row < high ? row : high / 2; low < high; middle = (low + high) / 2) {
+        uint32_t found;
+        if (!mm_copy(log, file, middle * size, &found, sizeof found)) return 0;
+        if (found == row) return (int64_t)middle;
+        if (found < row)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return mm_fail(log, file, low * size);
+}
+
+static int64_t find_obs(mm_log *log, mm_segment *segment, int64_t row) {
+    if (!(mm_flags_in(log, segment, row) & MM_SHARES_OBS))
+        return ~find_own_obs(log, mm_own_obs_file(log, segment), (uint32_t)row);
+    const int64_t back = mm_link_in(log, segment, row).back;
+    return 0 < back && back <= row ? row - back : mm_fail(log, segment->files + MM_LINK_FILE, 0);
+}
+
+static void find_places(mm_log *log, const int64_t *indices, size_t n, bool refs, bool has_obs,
+                        place *places) {
+    bool shares = false;
+    for (size_t i = 0; i < n; i++) {
+        mm_segment *segment = indices[i] < 0 ? NULL : mm_locate(log, indices[i] >> refs);
+        places[i].segment = segment;
+        if (!segment) continue;
+        const int64_t row = places[i].row = (indices[i] >> refs) - segment->first;
+        places[i].obs = 2 * row;
+        places[i].next = segment->shares_obs ? row : 2 * row + 1;
+        if (!has_obs || !segment->shares_obs) continue;
+        shares = true;
+        mm_want_row(log, segment, row);
+    }
+    for (size_t i = 0; (shares || refs) && i < n; i++) {
+        if (!places[i].segment) continue;
+        if (refs && indices[i] & 1)
+            places[i].obs = places[i].next;
+        else if (places[i].segment->shares_obs)
+            places[i].obs = find_obs(log, places[i].segment, places[i].row);
+        if (refs) places[i].next = places[i].obs;
+    }
+}
+
+static inline mm_file *find_value(const mm_log *log, const place *p, const mm_taking *taking,
+                                  uint64_t *at) {
+    const size_t column = taking->column;
+    const int64_t number = !log->paired[column] ? p->row : taking->next ? p->next : p->obs;
+    *at = (uint64_t)number * log->widths[column];
+    if (number >= 0) return p->segment->files + MM_FIXED_FILES + column;
+    *at = (uint64_t)~number * mm_own_obs_size(log) + sizeof(uint32_t);
+    for (size_t k = 0; k < column; k++) *at += log->paired[k] ? log->widths[k] : 0;
+    return mm_own_obs_file(log, p->segment);
+}
+
+static void find_values(mm_log *log, const place *places, size_t n, const mm_taking *taking,
+                        uint8_t *out, const uint8_t **sources) {
+    const size_t width = log->widths[taking->column];
+    const size_t fetched = width < FETCHED_BYTES ? width : FETCHED_BYTES;
+    for (size_t i = 0; i < n; i++) {
+        sources[i] = NULL;
+        if (!places[i].segment) continue;
+        uint64_t at;
+        mm_file *file = find_value(log, places + i, taking, &at);
+        const uint8_t *source = sources[i] = mm_file_read(file, at, width);
+        if (!source) {
+            mm_fail(log, file, at);
+        } else if (mm_file_is_unmapped(file)) {
+            memcpy(out + i * width, source, width);
+            sources[i] = already_copied;
+        } else if (width) {
+            for (size_t line = 0; line < fetched; line += 64)
+                __builtin_prefetch(source + line, 0, 2);
+            if (width > 8) __builtin_prefetch(source + width - 1, 0, 2);
+        }
+    }
+}
 
 static inline void copy_values(uint8_t *out, const uint8_t *const *sources, size_t n,
                                size_t width) {
@@ -16,41 +105,29 @@ static inline void copy_values(uint8_t *out, const uint8_t *const *sources, size
     }
 }
 
-void mm_take(mm_log *log, const mm_taking *takings, size_t count, const int64_t *indices, size_t n,
-             bool refs) {
-    const size_t step = TAKE_VALUES / (count < 4 ? 4 : count);
-    for (size_t done = 0; done < n; done += step) {
-        const size_t rows = n - done < step ? n - done : step;
+void mm_take(mm_log *log, const mm_taking *takings, size_t count, const int64_t *indices,
+             size_t from, size_t to, bool refs) {
+    const size_t step = count * TAKE_ROWS < TAKE_VALUES ? TAKE_ROWS : TAKE_VALUES / count;
+    bool has_obs = refs;
+    for (size_t k = 0; k < count; k++)
+        has_obs |= log->paired[takings[k].column] && !takings[k].next;
+    for (size_t done = from; count && done < to; done += step) {
+        const size_t rows = to - done < step ? to - done : step;
         const uint8_t *sources[TAKE_VALUES];
+        place places[TAKE_ROWS];
+        find_places(log, indices + done, rows, refs, has_obs, places);
         /* If cold, a first pass only asks the disk: checking a block would wait for it. */
-        for (int pass = !log->cold; pass < 2; pass++) {
+        for (size_t k = 0; log->cold && k < count; k++) {
             for (size_t i = 0; i < rows; i++) {
-                const int64_t index = indices[done + i];
-                mm_segment *segment = index < 0 ? NULL : mm_locate(log, index >> refs);
-                for (size_t k = 0; k < count; k++) {
-                    sources[k * rows + i] = NULL;
-                    if (!segment) continue;
-                    const size_t column = takings[k].column, width = log->widths[column];
-                    const uint64_t row = (uint64_t)((index >> refs) - segment->first);
-                    const uint64_t at = width * ((row << log->paired[column]) +
-                                                 (refs ? index & 1 : takings[k].next));
-                    mm_file *file = segment->files + MM_FIXED_FILES + column;
-                    if (!pass) {
-                        mm_file_advise(file, at, width);
-                        continue;
-                    }
-                    const uint8_t *source = sources[k * rows + i] = mm_file_read(file, at, width);
-                    if (!source) {
-                        mm_fail(log, file, at);
-                    } else if (mm_file_is_unmapped(file)) {
-                        memcpy(takings[k].out + (done + i) * width, source, width);
-                        sources[k * rows + i] = already_copied;
-                    } else if (width) {
-                        __builtin_prefetch(source, 0, 2);
-                        __builtin_prefetch(source + width - 1, 0, 2);
-                    }
-                }
+                uint64_t at;
+                if (!places[i].segment) continue;
+                mm_file *file = find_value(log, places + i, takings + k, &at);
+                mm_file_advise(file, at, log->widths[takings[k].column]);
             }
+        }
+        for (size_t k = 0; k < count; k++) {
+            uint8_t *out = takings[k].out + done * log->widths[takings[k].column];
+            find_values(log, places, rows, takings + k, out, sources + k * rows);
         }
         for (size_t k = 0; k < count; k++) {
             const size_t width = log->widths[takings[k].column];
@@ -62,5 +139,21 @@ void mm_take(mm_log *log, const mm_taking *takings, size_t count, const int64_t 
             default: copy_values(out, sources + k * rows, rows, width);
             }
         }
+    }
+}
+
+void mm_endings(mm_log *log, const int64_t *ids, size_t from, size_t to,
+                const mm_ending_outs *out) {
+    if (log->cold || log->n_streams != 1) mm_want_rows(log, ids + from, to - from);
+    for (size_t i = from; i < to; i++) {
+        mm_segment *segment = ids[i] < 0 ? NULL : mm_locate(log, ids[i]);
+        const int64_t row = segment ? ids[i] - segment->first : 0;
+        const uint8_t flags = segment ? mm_flags_in(log, segment, row) : 0;
+        out->terminated[i] = flags & MM_TERMINATED;
+        out->truncated[i] = flags & MM_TRUNCATED;
+        out->has_next[i] = flags & MM_HAS_NEXT;
+        out->streams[i] = !segment              ? -1
+                          : log->n_streams == 1 ? 0
+                                                : mm_link_in(log, segment, row).stream;
     }
 }

@@ -1,11 +1,10 @@
 #define _GNU_SOURCE
 #include "pool.h"
 
-#include <pthread.h>
+#include <limits.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <time.h>
 #include <unistd.h>
@@ -13,21 +12,26 @@
 /* Waking a thread takes about this long, so a shorter wait is spent spinning. Helpers do that only
  * while batches follow one another that closely, and otherwise leave their cores to the learner. */
 #define SPIN_NS 100000
+#define RECOUNT_NS 1000000000
+#define MAX_HELPERS 64
 
 static struct {
     pthread_mutex_t mutex;
     pthread_cond_t offered, finished;
-    void (*work)(void *);
-    void *job;
-    int helpers;
-    atomic_int seats, working;
-    bool taken, hurried;
+    mm_job *_Atomic jobs; /* those with free seats, oldest first */
+    pthread_t helpers[MAX_HELPERS];
+    int n_helpers;
+    int avoided_core;
+    unsigned process; /* counts the forks that led to this one */
+    bool hurried;
     int64_t finished_at;
 } pool = {.mutex = PTHREAD_MUTEX_INITIALIZER,
           .offered = PTHREAD_COND_INITIALIZER,
           .finished = PTHREAD_COND_INITIALIZER};
 
-static int64_t now(void) {
+static atomic_int core_limit = INT_MAX;
+
+int64_t mm_now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
@@ -39,28 +43,55 @@ static void relax(void) {
 #endif
 }
 
-/* The mutex is held for a few instructions, and sleeping on it would cost a wake. */
-static void lock(void) {
-    for (int tries = 0; tries < 64; tries++, relax())
-        if (!pthread_mutex_trylock(&pool.mutex)) return;
-    pthread_mutex_lock(&pool.mutex);
+void mm_lock_briefly(pthread_mutex_t *mutex) {
+    if (!pthread_mutex_trylock(mutex)) return;
+    for (const int64_t end = mm_now() + SPIN_NS / 2; mm_now() < end; relax())
+        if (!pthread_mutex_trylock(mutex)) return;
+    pthread_mutex_lock(mutex);
+}
+
+static void lock(void) { mm_lock_briefly(&pool.mutex); }
+
+static void unlock(void) { pthread_mutex_unlock(&pool.mutex); }
+
+static void withdraw(mm_job *job) {
+    if (!job->seats) return;
+    job->seats = 0;
+    mm_job *before = pool.jobs;
+    if (before == job) {
+        pool.jobs = job->next;
+        return;
+    }
+    while (before->next != job) before = before->next;
+    before->next = job->next;
+}
+
+/* It is called with the mutex, and returns without it. */
+static void take_part(mm_job *job) {
+    __atomic_add_fetch(&job->working, 1, __ATOMIC_RELAXED);
+    unlock();
+    job->work(job);
+    lock();
+    withdraw(job);
+    job->is_claimed = true;
+    if (!__atomic_sub_fetch(&job->working, 1, __ATOMIC_RELAXED))
+        pthread_cond_broadcast(&pool.finished);
+    unlock();
 }
 
 static void *help(void *unused) {
     (void)unused;
     while (true) {
         lock();
-        while (!pool.seats) pthread_cond_wait(&pool.offered, &pool.mutex);
-        pool.seats--;
-        pool.working++;
+        while (!pool.jobs) pthread_cond_wait(&pool.offered, &pool.mutex);
+        mm_job *job = pool.jobs;
+        if (job->seats > 1)
+            job->seats--;
+        else
+            withdraw(job);
         const bool hurried = pool.hurried;
-        pthread_mutex_unlock(&pool.mutex);
-        pool.work(pool.job);
-        lock();
-        pool.seats = 0; /* the job has no rows left */
-        if (!--pool.working) pthread_cond_signal(&pool.finished);
-        pthread_mutex_unlock(&pool.mutex);
-        for (int64_t end = now() + SPIN_NS; hurried && !pool.seats && now() < end;) relax();
+        take_part(job);
+        for (int64_t end = mm_now() + SPIN_NS; hurried && !pool.jobs && mm_now() < end;) relax();
     }
     return NULL;
 }
@@ -70,8 +101,9 @@ static void forget_helpers(void) {
     pthread_mutex_init(&pool.mutex, NULL);
     pthread_cond_init(&pool.offered, NULL);
     pthread_cond_init(&pool.finished, NULL);
-    pool.helpers = pool.seats = pool.working = 0;
-    pool.taken = false;
+    pool.jobs = NULL;
+    pool.n_helpers = 0;
+    pool.process++;
 }
 
 static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_helpers); }
@@ -80,13 +112,29 @@ static void start_helpers(int count) {
     sigset_t all, before;
     sigfillset(&all); /* signals belong to the interpreter's threads */
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; pool.helpers < count && !pthread_create(&thread, NULL, help, NULL);
-         pool.helpers++)
-        pthread_detach(thread);
+    while (pool.n_helpers < count && pool.n_helpers < MAX_HELPERS &&
+           !pthread_create(pool.helpers + pool.n_helpers, NULL, help, NULL))
+        pool.n_helpers++;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pool.avoided_core = -1;
 }
 
-static int usable_cores(void) {
+/* Where no core is idle, as just after a learner's step, Linux wakes a helper on the caller's own.
+ * The two would then take turns. */
+static void keep_helpers_off_this_core(void) {
+#ifdef CPU_COUNT
+    cpu_set_t cores;
+    const int core = sched_getcpu();
+    if (core == pool.avoided_core || core < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
+    pool.avoided_core = core;
+    if (CPU_COUNT(&cores) < 2) return;
+    CPU_CLR(core, &cores);
+    for (int k = 0; k < pool.n_helpers; k++)
+        pthread_setaffinity_np(pool.helpers[k], sizeof cores, &cores);
+#endif
+}
+
+static int count_cores(void) {
 #ifdef CPU_COUNT
     cpu_set_t cores;
     if (!sched_getaffinity(0, sizeof cores, &cores)) return CPU_COUNT(&cores);
@@ -94,35 +142,63 @@ static int usable_cores(void) {
     return (int)sysconf(_SC_NPROCESSORS_ONLN);
 }
 
-static bool offer(void (*work)(void *), void *job, int seats) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
-    lock();
-    const bool free = !pool.taken;
-    if (free) {
-        if (pool.helpers < seats) start_helpers(seats);
-        pool.work = work;
-        pool.job = job;
-        pool.seats = seats;
-        pool.taken = true;
-        pool.hurried = now() - pool.finished_at < SPIN_NS;
+int mm_usable_cores(void) {
+    static _Thread_local int64_t counted_until; /* A system call costs more than a small batch. */
+    static _Thread_local int cores;
+    if (mm_now() >= counted_until) {
+        cores = count_cores();
+        counted_until = mm_now() + RECOUNT_NS;
     }
-    pthread_mutex_unlock(&pool.mutex);
-    while (free && seats--) pthread_cond_signal(&pool.offered);
-    return free;
+    const int limit = core_limit;
+    return cores < limit ? cores : limit;
 }
 
-void mm_share(void (*work)(void *), void *job, int threads) {
-    const int cores = threads > 1 ? usable_cores() : 1;
-    if (threads > cores) threads = cores;
-    const bool shared = threads > 1 && offer(work, job, threads - 1);
-    work(job);
-    if (!shared) return;
-    for (int64_t end = now() + SPIN_NS; pool.working && now() < end;) relax();
+void mm_limit_cores(int cores) { core_limit = cores; }
+
+void mm_offer(mm_job *job, int helpers) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    job->next = NULL;
+    job->working = 0;
+    job->is_claimed = false;
+    job->seats = helpers;
+    job->process = pool.process;
+    if (!helpers) return;
     lock();
-    pool.seats = 0;
-    while (pool.working) pthread_cond_wait(&pool.finished, &pool.mutex);
-    pool.taken = false;
-    pool.finished_at = now();
-    pthread_mutex_unlock(&pool.mutex);
+    if (pool.n_helpers < helpers) start_helpers(helpers);
+    keep_helpers_off_this_core();
+    mm_job *last = pool.jobs;
+    while (last && last->next) last = last->next;
+    if (last)
+        last->next = job;
+    else
+        pool.jobs = job;
+    pool.hurried = mm_now() - pool.finished_at < SPIN_NS;
+    unlock();
+    while (helpers--) pthread_cond_signal(&pool.offered);
+}
+
+void mm_adopt(mm_job *job) {
+    if (job->process == pool.process) return;
+    job->process = pool.process;
+    if (job->is_claimed && !job->working) return;
+    job->seats = job->working = 0;
+    job->is_claimed = false;
+    job->restart(job);
+}
+
+void mm_complete(mm_job *job) {
+    lock();
+    mm_adopt(job);
+    if (job->is_claimed && !job->working) {
+        unlock();
+        return;
+    }
+    take_part(job);
+    const int64_t end = mm_now() + SPIN_NS;
+    while (__atomic_load_n(&job->working, __ATOMIC_RELAXED) && mm_now() < end) relax();
+    lock();
+    while (job->working) pthread_cond_wait(&pool.finished, &pool.mutex);
+    pool.finished_at = mm_now();
+    unlock();
 }

@@ -242,11 +242,11 @@ void mm_tree_set(mm_tree *tree, const int64_t *ids, const float *priorities, siz
     if (many && has_sums(tree)) recompute_top(tree->top, tree->width);
 }
 
-void mm_tree_exclude(mm_tree *tree, const int64_t *ids, size_t n) {
+void mm_tree_allow(mm_tree *tree, const int64_t *ids, size_t n, bool allowed) {
     for (size_t i = 0, end; i < n; i = end) {
         for (end = i + 1; end < n && ids[end] == ids[end - 1] + 1;) end++;
         if (ids[i] >= tree->start && ids[end - 1] < tree->stop)
-            fill(tree, ids[i], ids[end - 1] + 1, ABSENT);
+            fill(tree, ids[i], ids[end - 1] + 1, allowed ? 0 : ABSENT);
     }
 }
 

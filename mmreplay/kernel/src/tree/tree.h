@@ -53,8 +53,8 @@ void mm_tree_configure(mm_tree *, double alpha, double epsilon, bool ranked);
 bool mm_tree_cover(mm_tree *, int64_t start, int64_t stop, float priority);
 /* Ids outside the range are skipped. With `mark`, the others are noted as changed. */
 void mm_tree_set(mm_tree *, const int64_t *ids, const float *priorities, size_t n, bool mark);
-/* Takes ids in the range out of it for good: they have no mass, and cannot be set. */
-void mm_tree_exclude(mm_tree *, const int64_t *ids, size_t n);
+/* Ids that are not allowed have no mass, and cannot be set. Allowed ones get the priority 0. */
+void mm_tree_allow(mm_tree *, const int64_t *ids, size_t n, bool allowed);
 /* Must precede everything below, whenever the tree may be stale. */
 bool mm_tree_build(mm_tree *);
 void mm_tree_free(mm_tree *);

@@ -1,0 +1,45 @@
+/* Reading a whole batch of plain transitions, as one job that needs no Python. */
+#ifndef MM_READING_H
+#define MM_READING_H
+
+#include <pthread.h>
+
+#include "log.h"
+
+typedef struct {
+    size_t frame_column;
+    bool sides[2];    /* whether obs and next_obs are wanted */
+    bool may_overlap; /* Strips would then go to the first output, which has room for both. */
+    uint8_t *outs[2];
+    mm_gathering gathering; /* This is set by mm_prepare_reading. */
+} mm_frames_read;
+
+typedef struct {
+    mm_decoding_job base;
+    const int64_t *ids;
+    size_t n, n_step;
+    double gamma;
+    int64_t *scratch; /* It has room for n * (2 * n_step + 3) ids. */
+
+    mm_ending_outs endings;
+    int64_t *steps;
+    void *discounts;
+    bool is_wide;             /* The discounts are float64, and not float32. */
+    const mm_taking *takings; /* Those of next_obs come last. */
+    size_t n_takings, n_takings_of_next;
+    float *returns; /* NULL, or the discounted sums of a column with one float32 in each row */
+    size_t reward_column;
+    mm_frames_read *frames;
+    size_t n_frames;
+
+    pthread_mutex_t mutex;
+    bool is_prepared;
+    size_t next_row;
+} mm_reading;
+
+/* The caller has set all but the first member and the last three. */
+void mm_begin_reading(mm_reading *, const mm_log *, bool later);
+/* Walks the horizons, and decides which frames go into strips. It can be repeated. */
+void mm_prepare_reading(mm_reading *);
+
+#endif

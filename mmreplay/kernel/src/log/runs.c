@@ -1,0 +1,110 @@
+/* Going far along a run without walking it: the flags show where it ends, and the steps where a row
+ * stands in it. */
+#include "log.h"
+
+#define SHORT_WALK 64
+#define SCAN_ROWS 4096
+
+static bool can_scan(mm_log *log, int64_t id) {
+    return mm_link_of(log, id).stream < log->n_streams && log->n_streams <= MM_SCANNED_STREAMS &&
+           mm_step_of(log, id) + (log->stop - log->start) < UINT32_MAX;
+}
+
+static bool all_continue(mm_log *log, mm_segment *segment, int64_t from, int64_t to) {
+    const uint8_t *flags = mm_file_read(segment->files + MM_FLAGS_FILE,
+                                        (uint64_t)(from - segment->first), (uint64_t)(to - from));
+    uint8_t common = flags ? MM_CONTINUES : 0;
+    for (int64_t i = 0; flags && i < to - from; i++) common &= flags[i];
+    return common;
+}
+
+/* The first row of a stream in [from, to) that begins a run, or the last such; -1 if none does. */
+static int64_t find_beginning(mm_log *log, int64_t from, int64_t to, uint16_t stream, bool first) {
+    for (int64_t size = SHORT_WALK; from < to && !log->fault; size += size < SCAN_ROWS ? size : 0) {
+        mm_segment *segment = mm_locate(log, first ? from : to - 1);
+        int64_t low = first || to - from < size ? from : to - size;
+        int64_t high = !first || to - from < size ? to : from + size;
+        if (low < segment->first) low = segment->first;
+        if (high > segment->first + segment->rows) high = segment->first + segment->rows;
+        const int64_t count = all_continue(log, segment, low, high) ? 0 : high - low;
+        for (int64_t k = 0; k < count; k++) {
+            const int64_t row = (first ? low + k : high - 1 - k) - segment->first;
+            if (!(mm_flags_in(log, segment, row) & MM_CONTINUES) &&
+                mm_link_in(log, segment, row).stream == stream)
+                return segment->first + row;
+        }
+        if (first)
+            from = high;
+        else
+            to = low;
+    }
+    return -1;
+}
+
+int64_t mm_newest_of(mm_log *log, uint16_t stream) {
+    int64_t id = __atomic_load_n(&log->stream_states[stream].last, __ATOMIC_RELAXED);
+    if (id >= log->stop) /* The stream has gone on since this pin was made. */
+        for (id = log->stop - 1; id >= log->start && mm_link_of(log, id).stream != stream;) id--;
+    return id < log->start ? -1 : id;
+}
+
+/* `known` is a stretch of one run that reaches to its end; or to its first held row, below. */
+static int64_t run_end(mm_log *log, int64_t id, uint16_t stream, mm_stretch_of_run *known) {
+    if (known->from <= id && id < known->to) return known->to - 1;
+    const bool leads_there = id < known->from;
+    const int64_t limit = leads_there ? known->from : mm_newest_of(log, stream);
+    const int64_t next_run = find_beginning(log, id + 1, limit + 1, stream, true);
+    int64_t end = leads_there ? known->to - 1 : limit;
+    if (next_run >= 0) end = next_run - mm_link_of(log, next_run).back;
+    if (end < id || end == next_run) /* The link is too long to be stored, or it is forged. */
+        mm_walk(log, id, INT64_MAX, true, false, NULL, &end);
+    *known = (mm_stretch_of_run){id, end + 1};
+    return end;
+}
+
+static int64_t run_start(mm_log *log, int64_t id, uint16_t stream, mm_stretch_of_run *known) {
+    if (known->from <= id && id < known->to) return known->from;
+    const bool leads_there = 0 < known->to && known->to <= id;
+    int64_t start =
+        find_beginning(log, leads_there ? known->to : log->start, id + 1, stream, false);
+    if (start < 0) start = leads_there ? known->from : mm_search(log, log->start, stream);
+    *known = (mm_stretch_of_run){start < 0 ? id : start, id + 1};
+    return known->from;
+}
+
+/* Between two rows of one run, every row of their stream is of that run. */
+static int64_t find_step(mm_log *log, int64_t low, int64_t high, uint16_t stream, int64_t step) {
+    const int64_t first = mm_step_of(log, low), last = mm_step_of(log, high);
+    int64_t middle = low + (first < last ? (high - low) / (last - first) * (step - first) : 0);
+    for (; low <= middle && middle <= high; middle = low + (high - low) / 2) {
+        const int64_t id = mm_search(log, middle, stream);
+        if (id < 0 || mm_step_of(log, id) == step) return id;
+        if (mm_step_of(log, id) < step)
+            low = id + 1;
+        else
+            high = middle - 1;
+    }
+    return -1;
+}
+
+int64_t mm_go(mm_log *log, int64_t id, int64_t steps, mm_stretch_of_run *memo, int64_t *reached) {
+    const int64_t sign = steps < 0 ? -1 : 1;
+    int64_t gone = 0;
+    for (; gone != steps; gone += sign) {
+        if (gone * sign == SHORT_WALK && can_scan(log, id)) break;
+        const int64_t next = sign > 0 ? mm_after(log, id, false) : mm_before(log, id);
+        if (next < 0) return *reached = id, gone;
+        id = next;
+    }
+    *reached = id;
+    if (gone == steps) return gone;
+
+    const uint16_t stream = mm_link_of(log, id).stream;
+    const int64_t end = sign > 0 ? run_end(log, id, stream, memo + 2 * stream)
+                                 : run_start(log, id, stream, memo + 2 * stream + 1);
+    const int64_t here = mm_step_of(log, id), most = gone + mm_step_of(log, end) - here;
+    if (sign > 0 ? most <= steps : most >= steps) return *reached = end, most;
+    *reached =
+        find_step(log, sign > 0 ? id : end, sign > 0 ? end : id, stream, here + steps - gone);
+    return steps;
+}
