@@ -198,3 +198,23 @@ def test_other_mistakes_are_named_at_once(replay):
         ReplayDataset(replay, 4, epoch=True, ids=range(30))
     with pytest.raises(mmreplay.Error, match="no field 'rewards'"):
         ReplayDataset(mmreplay.mix([replay]), 4, fields="rewards")
+
+
+@pytest.mark.parametrize("options", [{}, {"length": 3}])
+def test_drawing_ahead_changes_no_batch(options):
+    """A function of the user's keeps the dataset from drawing ahead."""
+    runs = []
+    for transform in (None, np.positive):
+        replay = mmreplay.open(None, capacity=1000, seed=0, commit_every=None, sampler=STRICT)
+        add_episode(replay, range(21))
+        dataset = ReplayDataset(
+            replay, 8, batches=12, seed=1, reward_transform=transform, **options
+        )
+        runs.append([])
+        for number, batch in enumerate(dataset):
+            runs[-1].append((batch.ids.tolist(), batch.obs.tolist(), batch.weights.tolist()))
+            if number % 4 == 1:
+                add_episode(replay, range(100, 120))
+            if number % 4 == 2:
+                replay.update_priorities(batch.ids, 50.0)
+    assert runs[0] == runs[1]

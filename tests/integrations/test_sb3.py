@@ -326,3 +326,27 @@ def test_prioritized_dqn_weighs_its_loss_and_writes_back_td_errors(path, tmp_pat
     loaded.load_replay_buffer(tmp_path / "buffer")
     assert np.array_equal(loaded.replay_buffer.replay.priorities(), priorities)
     assert loaded.learn(8, reset_num_timesteps=False).replay_buffer.replay.sampler.alpha == 1
+
+
+def test_frames_go_to_a_device_once_and_arrive_apart(path, monkeypatch):
+    """The device is called something else, and a move to it is a copy on the CPU."""
+    frames = np.random.default_rng(0).integers(256, size=(64, 16, 16), dtype=np.uint8)
+    stacks = spaces.Box(0, 255, (4, 16, 16), np.uint8)
+    sent = []
+
+    def move(tensor, device):
+        sent.append(tensor.nbytes)
+        return tensor.clone()
+
+    buffer = ReplayBuffer(100, stacks, spaces.Discrete(3), "meta", path=path)
+    for t in range(60):
+        step = frames[None, t : t + 4], frames[None, t + 1 : t + 5], np.array([t % 3])
+        buffer.add(*step, np.array([t]), np.array([False]), [{}])
+    monkeypatch.setattr(torch.Tensor, "to", move)
+    there = buffer.sample(32)
+    steps = there.rewards.long().numpy()
+    assert np.array_equal(there.observations, frames[steps + np.arange(4)])
+    assert np.array_equal(there.next_observations, frames[steps + np.arange(1, 5)])
+    assert there.observations.is_contiguous() and there.next_observations.is_contiguous()
+    assert not np.shares_memory(there.observations.numpy(), there.next_observations.numpy())
+    assert sent[0] == 32 * 5 * 256

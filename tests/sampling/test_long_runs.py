@@ -1,9 +1,13 @@
 """Going far along a run skips most of its rows, and finds what a walk would."""
 
+import copy
+import dataclasses
 from collections import defaultdict
 
 import numpy as np
 import pytest
+
+from tests.support import add_episode
 
 
 @pytest.mark.parametrize("streams", [1, 3, 300])
@@ -39,3 +43,17 @@ def test_offsets_and_remaining_steps(new, maps, streams, is_regular):
         replay.add(len(open_runs[stream]), 0, 0.0, 0, False, stream=stream)
     assert pin.log.reach(ids, 10**9, sequence=True)[1].tolist() == [run[-1] for run, _ in found]
     assert pin.log.behind(ids).tolist() == [at for _, at in found]
+
+
+def test_each_of_many_episodes_is_a_dataclass_of_its_own(new):
+    replay = new()
+    for length in range(600):
+        add_episode(replay, range(2 + length % 3), "T")
+    episodes = replay.episodes()
+    assert [len(episode) for episode in episodes] == [1 + k % 3 for k in range(600)]
+    twin = dataclasses.replace(episodes[301], total_reward=7.0)
+    copied = copy.copy(episodes[301])
+    episodes[301].ending = None
+    assert (twin.first_id, twin.total_reward, episodes[301].total_reward) == (601, 7.0, 0.0)
+    assert (twin.ending, copied.ending, episodes[302].ending) == ("terminated",) * 3
+    assert twin.get().ids.tolist() == [601, 602]

@@ -1,5 +1,5 @@
-/* Feeds the frame decoders mutated records, in buffers of exactly the promised size, and checks that
- * all routines agree. Built with sanitizers by tools/faults/fuzz. Usage: fuzz_codec SECONDS */
+/* Feeds the frame decoders mutated records, in buffers of exactly the promised size, and checks
+ * that all routines agree. Built with sanitizers by tools/faults/fuzz. Usage: fuzz_codec SECONDS */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,7 +7,8 @@
 
 #include "codec/simd.h"
 
-#define REQUIRE(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), abort()))
+#define REQUIRE(condition)                                                                         \
+    ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), abort()))
 
 static size_t below(size_t bound) { return (size_t)rand() % bound; }
 
@@ -21,10 +22,11 @@ static void scribble(uint8_t *bytes, size_t size, size_t count) {
 static uint32_t digest; /* of all that was encoded, so that two machines can be compared */
 
 /* `room` is a frame's worth of zeros, and then the frame. */
-static bool decode(const mm_routines *routines, const mm_layout *layout, uint8_t *room, const uint8_t *base,
-                   const uint8_t *key, const uint8_t *record, size_t size) {
+static bool decode(const mm_routines *routines, const mm_layout *layout, uint8_t *room,
+                   const uint8_t *base, const uint8_t *key, const uint8_t *record, size_t size) {
     const size_t padded = mm_padded(layout->inner);
-    uint8_t *exact = memcpy((uint8_t *)calloc(size + 2 * MM_BLOCK16, 1) + MM_BLOCK16, record, size), *frame = room + padded;
+    uint8_t *exact = memcpy((uint8_t *)calloc(size + 2 * MM_BLOCK16, 1) + MM_BLOCK16, record, size),
+            *frame = room + padded;
     uintptr_t coming = 0;
     if (base) memcpy(frame, base, padded);
     bool sound = base ? routines->decode_patch(layout, frame, key, exact, size, &coming)
@@ -33,15 +35,19 @@ static bool decode(const mm_routines *routines, const mm_layout *layout, uint8_t
     return sound;
 }
 
-static size_t encode(const mm_routines *routines, const mm_layout *layout, const uint8_t *frame, const uint8_t *base,
-                     const uint8_t *key, uint8_t *out, size_t limit) {
-    return base ? routines->encode_patch(layout, frame, base, key, out, limit) : routines->encode_key(layout, frame, out, limit);
+static size_t encode(const mm_routines *routines, const mm_layout *layout, const uint8_t *frame,
+                     const uint8_t *base, const uint8_t *key, uint8_t *out, size_t limit) {
+    return base ? routines->encode_patch(layout, frame, base, key, out, limit)
+                : routines->encode_key(layout, frame, out, limit);
 }
 
 static size_t trial(void) {
-    const size_t size = 1 + below(below(8) ? 600 : 24000), padded = mm_padded(size), limit = below(2 * size);
-    mm_layout layout = {.depth = 1, .outer = 1, .inner = (uint32_t)size, .pixel = 1 + (uint32_t)below(MM_BLOCK16)};
-    if (size > MM_BLOCK16 && below(4)) layout.pitch = (uint32_t)(MM_BLOCK16 + below(size - MM_BLOCK16 + 1));
+    const size_t size = 1 + below(below(8) ? 600 : 24000), padded = mm_padded(size),
+                 limit = below(2 * size);
+    mm_layout layout = {
+        .depth = 1, .outer = 1, .inner = (uint32_t)size, .pixel = 1 + (uint32_t)below(MM_BLOCK16)};
+    if (size > MM_BLOCK16 && below(4))
+        layout.pitch = (uint32_t)(MM_BLOCK16 + below(size - MM_BLOCK16 + 1));
     uint8_t *frame = calloc(padded, 1), *other = calloc(padded, 1), *key = calloc(padded, 1);
     uint8_t *records[2] = {malloc(limit + 4 * MM_BLOCK16), malloc(limit + 4 * MM_BLOCK16)};
     uint8_t *outs[2] = {calloc(padded, 2), calloc(padded, 2)};
@@ -74,7 +80,8 @@ int main(int argc, char **argv) {
     mm_choose_routines(false);
     for (int i = 0; i < 3000; i++) records += trial();
     printf("digest of the first 3000 trials: %08x\n", digest);
-    for (time_t end = time(NULL) + (argc > 1 ? atoi(argv[1]) : 600); time(NULL) <= end;) records += trial();
+    for (time_t end = time(NULL) + (argc > 1 ? atoi(argv[1]) : 600); time(NULL) <= end;)
+        records += trial();
     printf("%zu records decoded by the %s and the portable routines\n", records, mm_simd->name);
     return 0;
 }

@@ -130,6 +130,18 @@ def add_with_commit(template: Path, root: Path) -> Scene:
     return _of_writer(replay, lambda: add(replay, 21), holding(22))
 
 
+def add_with_priority(template: Path, root: Path) -> Scene:
+    """The kernel takes this row and its priority by itself."""
+    replay = _writer(template, root, added=33)
+    return _of_writer(replay, lambda: add(replay, 33), holding(34))
+
+
+def add_with_background_commit(template: Path, root: Path) -> Scene:
+    replay = _writer(template, root, added=21, commit_every=3600)
+    replay._table._writer.make_commit_due()
+    return _of_writer(replay, lambda: add(replay, 21), holding(22))
+
+
 def add_batch(template: Path, root: Path) -> Scene:
     """These rows have priorities, and fall into two segments."""
     replay = _writer(template, root)
@@ -195,6 +207,21 @@ def sample(template: Path, root: Path) -> Scene:
     return replace(_of_writer(replay, lambda: replay.sample(4, n_step=2)), check=_check_batch)
 
 
+def sample_async(template: Path, root: Path) -> Scene:
+    replay = _writer(template, root)
+    scene = _of_writer(replay, lambda: replay.sample_async(64, n_step=2).result())
+    return replace(scene, check=_check_batch)
+
+
+def sample_uniformly(template: Path, root: Path) -> Scene:
+    """This is the draw that takes one call into the kernel."""
+    replay = _writer(template, root)
+    replay.sampler = mmreplay.Uniform()
+    fields = "obs", "action", "next_obs"
+    scene = _of_writer(replay, lambda: replay.sample(4, fields=fields, overlap=True))
+    return replace(scene, check=_check_batch)
+
+
 def _reader(template: Path, root: Path) -> tuple[mmreplay.Replay, list[State]]:
     """A reader with its priorities loaded, behind a commit that changes rows, those and extras."""
     reader = mmreplay.open(_copy(template, root), "r")
@@ -225,11 +252,15 @@ SCENES = [
     first_add,
     add_with_conversion,
     add_with_commit,
+    add_with_priority,
+    add_with_background_commit,
     add_batch,
     update_priorities,
     update_extras,
     clear,
     sample,
+    sample_async,
+    sample_uniformly,
     refresh,
     sample_after_refresh,
     commit,
