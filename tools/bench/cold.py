@@ -7,8 +7,10 @@ import os
 import resource
 import statistics
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,10 @@ import numpy as np
 import mmreplay
 from tools.bench.atari_play import FRAME_BYTES, Play, fill_streams, play
 from tools.bench.measure import folder_bytes, print_machine, print_table, scratch, seconds
+
+FIRST_BATCHES = 30
+BATCHES_TO_SETTLE = 10_000  # The ring has then read twice what the memory holds.
+LARGEST_FOR_TORCHRL = 100_000  # It takes 56 KB a row.
 
 
 def drop_from_cache(folder: Path) -> None:
@@ -36,7 +42,7 @@ def bytes_read() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
 
-def memmap_ring(folder: Path, frames: np.ndarray, size: int, streams: int) -> Callable:
+def memmap_ring(folder: Path, frames: np.ndarray, size: int) -> Callable:
     """Each frame once, in order of arrival."""
     folder.mkdir()
     with open(folder / "frames", "wb") as file:
@@ -49,9 +55,9 @@ def memmap_ring(folder: Path, frames: np.ndarray, size: int, streams: int) -> Ca
     rng = np.random.default_rng(0)
 
     def sample(count: int) -> list[np.ndarray]:
-        rows = rng.integers(4 * streams, size, size=count)
-        stacks = rows[:, None] + streams * np.arange(-4, 0)
-        return [ring[stacks], ring[stacks + streams], *(column[rows] for column in columns)]
+        rows = rng.integers(4, size, size=count)
+        five = ring[rows[:, None] + np.arange(-4, 1)]
+        return [five[:, :4], five[:, 1:], *(column[rows] for column in columns)]
 
     return sample
 
@@ -61,7 +67,7 @@ def hinted_ring(folder: Path, frames: np.ndarray, size: int) -> Callable:
 
     The five frames of a row are one read, as they are if each stream has its own stretch.
     """
-    memmap_ring(folder, frames, size, 1)
+    memmap_ring(folder, frames, size)
     maps = []
     for name, kind in (("frames", "(84,84)u1"), ("i8", "i8"), ("f4", "f4"), ("u1", "u1")):
         with open(folder / name, "rb") as file:
@@ -84,7 +90,6 @@ def hinted_ring(folder: Path, frames: np.ndarray, size: int) -> Callable:
 
 
 def torchrl_storage(folder: Path, recording: Play, size: int) -> Callable:
-    """It keeps whole stacks, so the number of streams makes no difference to it."""
     import torch
     from tensordict import TensorDict
 
@@ -99,38 +104,58 @@ def torchrl_storage(folder: Path, recording: Play, size: int) -> Callable:
     return buffer.sample
 
 
-def cold_batches(folder: Path, sample: Callable, batches: int) -> tuple[float, float]:
-    """The median ms and the mean MB read for so many batches of 32, after dropping the cache."""
-    drop_from_cache(folder)
+def timed_batches(sample: Callable, batches: int) -> tuple[float, float]:
+    """The mean ms and the mean MB read, over so many batches of 32."""
     before = bytes_read()
     times = [seconds(partial(sample, 32)) * 1e3 for _ in range(batches)]
-    return statistics.median(times), (bytes_read() - before) / batches / 1e6
+    return statistics.mean(times), (bytes_read() - before) / batches / 1e6
 
 
-def build(folder: Path, recording: Play, size: int, streams: int, codec: str) -> mmreplay.Replay:
+def build(folder: Path, recording: Play, size: int, streams: int, codec: str) -> None:
     with mmreplay.open(folder, capacity=size, codec=codec) as replay:
         for step in fill_streams([recording], streams, size // streams):
             replay.add_batch(*step)
-    return mmreplay.open(folder, "r", seed=0)
+
+
+def first_batches(folder: Path, opener: Callable[[], Callable]) -> list[float]:
+    """As after a restart: nothing is cached, and no checksum has been verified."""
+    sample = opener()
+    drop_from_cache(folder)
+    first, read_first = timed_batches(sample, 1)
+    later, read_later = timed_batches(sample, FIRST_BATCHES - 1)
+    share = 1 / FIRST_BATCHES
+    return [
+        first,
+        share * first + (1 - share) * later,
+        share * read_first + (1 - share) * read_later,
+    ]
 
 
 def beside_peers(folder: Path, recording: Play, size: int) -> None:
-    samplers = {"TorchRL memmap": torchrl_storage(folder / "TorchRL memmap", recording, size)}
-    samplers["hinted ring"] = hinted_ring(folder / "hinted ring", recording.frames, size)
-    for streams in (1, 256):
-        name = f"np.memmap ring, {streams}"
-        samplers[name] = memmap_ring(folder / name, recording.frames, size, streams)
-        for codec in ("auto", "raw"):
-            name = f"mmreplay {codec}, {streams}"
-            samplers[name] = build(folder / name, recording, size, streams, codec).sample
-    rounds = [
-        [cold_batches(folder / k, call, 1) for k, call in samplers.items()] for _ in range(15)
-    ]
-    rows = [[name, *found] for name, found in zip(samplers, np.median(rounds, 0), strict=True)]
-    needed = 32 * 5 * FRAME_BYTES / 1e6
+    def always(sample: Callable) -> Callable[[], Callable]:
+        return lambda: sample
+
+    def reopened(path: Path) -> Callable:
+        return mmreplay.open(path, "r").sample
+
+    openers = {"hinted ring": always(hinted_ring(folder / "hinted ring", recording.frames, size))}
+    openers["np.memmap ring"] = always(
+        memmap_ring(folder / "np.memmap ring", recording.frames, size)
+    )
+    if size <= LARGEST_FOR_TORCHRL:
+        openers["TorchRL memmap"] = always(
+            torchrl_storage(folder / "TorchRL memmap", recording, size)
+        )
+    for codec, streams in product(("auto", "raw"), (1, 256)):
+        name = f"mmreplay {codec}, {streams}"
+        build(folder / name, recording, size, streams, codec)
+        openers[name] = partial(reopened, folder / name)
+    rounds = [[first_batches(folder / k, call) for k, call in openers.items()] for _ in range(7)]
+    found = dict(zip(openers, np.median(rounds, 0), strict=True))
+    head = ["first batch, ms", f"mean of {FIRST_BATCHES}, ms", "MB read", "hinted ring / this"]
     print_table(
-        ["buffer, streams", "sample(32), ms", "MB read", "times the frames' bytes"],
-        ([*row, row[2] / needed] for row in rows),
+        [f"{size:,} rows; codec, streams", *head],
+        ([name, *row, found["hinted ring"][1] / row[1]] for name, row in found.items()),
     )
 
 
@@ -156,30 +181,56 @@ def scans(folder: Path, name: str) -> None:
     print_table([name, "cold, s", "MB/s", "warm, s"], rows)
 
 
-def beyond_memory(folder: Path, recording: Play) -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    replay = build(folder, recording, int(1.15 * memory / FRAME_BYTES), 16, "raw")
-    time, read = cold_batches(folder, replay.sample, 2000)
-    print(
-        f"{len(replay):,} raw transitions in {folder_bytes(folder) / 1e9:.1f} GB, with "
-        f"{memory / 1e9:.1f} GB of memory: sample(32) takes {time:.1f} ms and reads {read:.2f} MB, "
-        f"{read * 1e6 / (32 * 5 * FRAME_BYTES):.2f} times its frames' bytes"
+def available_bytes() -> int:
+    return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+
+
+@contextmanager
+def memory_limited_to(allowed: int) -> Iterator[None]:
+    """Holds the rest of the memory. That needs no special rights, but swap must be off."""
+    with mmap.mmap(-1, available_bytes() - allowed, mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+        yield
+
+
+def short_of_memory(folder: Path, recording: Play, size: int) -> None:
+    """Steady sampling, with memory for a fifth of the ring's file."""
+    allowed = size * FRAME_BYTES // 5
+    samplers = {"hinted ring": hinted_ring(folder / "hinted ring", recording.frames, size)}
+    for codec in ("auto", "raw"):
+        name = f"mmreplay {codec}"
+        build(folder / name, recording, size, 16, codec)
+        samplers[name] = partial(mmreplay.open(folder / name, "r").sample, overlap=True)
+    found = {}
+    drop_from_cache(folder)
+    with memory_limited_to(allowed):
+        for name, sample in samplers.items():
+            timed_batches(sample, BATCHES_TO_SETTLE)
+            found[name] = timed_batches(sample, 2000)
+    print_table(
+        [f"with {allowed / 1e9:.1f} GB", "GB", "sample(32), ms", "MB read", "hinted ring / this"],
+        (
+            [name, folder_bytes(folder / name) / 1e9, *row, found["hinted ring"][0] / row[0]]
+            for name, row in found.items()
+        ),
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=100_000)
-    parser.add_argument("--beyond-memory", action="store_true", help="also a store larger than RAM")
+    parser.add_argument("--sizes", nargs="*", type=int, default=[100_000, 1_000_000])
+    parser.add_argument(
+        "--short-of-memory", action="store_true", help="also fill the machine's memory, and sample"
+    )
     args, recording = parser.parse_args(), play("ms_pacman")
     print_machine()
-    with scratch() as folder:
-        beside_peers(folder, recording, args.size)
-        for codec in ("auto", "raw"):
-            scans(folder, f"mmreplay {codec}, 256")
-    if args.beyond_memory:
+    for size in args.sizes:
         with scratch() as folder:
-            beyond_memory(folder, recording)
+            beside_peers(folder, recording, size)
+            for codec in ("auto", "raw") if size == min(args.sizes) else ():
+                scans(folder, f"mmreplay {codec}, 256")
+    if args.short_of_memory:
+        with scratch() as folder:
+            short_of_memory(folder, recording, 1_000_000)
 
 
 if __name__ == "__main__":

@@ -172,12 +172,20 @@ class NumpyFrameRing(NumpyRing):
 
 
 class FiveFrameRing(NumpyFrameRing):
-    """Gathers each row's five frames once, and returns obs and next_obs as two views of them."""
+    """Gathers each row's five frames once, and returns obs and next_obs as two views of them.
+
+    Indexing a sliding window copies the five in one piece, which is faster than `take`.
+    """
+
+    def __init__(self, capacity: int, obs: Array, action: Any, folder: Path) -> None:
+        super().__init__(capacity, obs, action, folder)
+        windows = np.lib.stride_tricks.sliding_window_view(self.columns[2], 5, axis=0)
+        self.windows = np.moveaxis(windows, -1, 1)
 
     def sample(self, count: int) -> Any:
-        actions, rewards, frames, dones = self.columns
+        actions, rewards, _, dones = self.columns
         rows = self.rng.integers(4, min(self.added, self.capacity), size=count)
-        five = frames[rows[:, None] + np.arange(-4, 1)]
+        five = self.windows[rows - 4]
         return five[:, :4], actions[rows], rewards[rows], five[:, 1:], dones[rows]
 
 

@@ -1,11 +1,14 @@
 /* The frame codec, written once and compiled into each instruction set's file.
  *
- * The including file defines ROUTINE (function attributes), the type `block16`, and these
- * operations: load(bytes), store(bytes, block16) shuffle(block16, order)            byte i is
- * block[order[i]] blend(base, bytes, mask)        base with the masked bytes replaced pack(block16,
- * mask, end)           writes the masked bytes so that they end at `end`; may scribble on the 2 *
- * MM_BLOCK16 bytes before `end` changed_bytes(a, b)             one bit for each byte that differs
- *   changed_blocks(a, b)             one bit for each of eight blocks that differs
+ * The including file defines ROUTINE (function attributes), the type `block16`, and these:
+ *
+ * - load(bytes) and store(bytes, block16).
+ * - shuffle(block16, order), whose byte i is block[order[i]].
+ * - blend(base, bytes, mask), which is base with the masked bytes replaced.
+ * - pack(block16, mask, end), which writes the masked bytes so that they end at `end`. It may
+ *   scribble on the 2 * MM_BLOCK16 bytes before `end`.
+ * - changed_bytes(a, b), with one bit for each byte that differs.
+ * - changed_blocks(a, b), with one bit for each of eight blocks that differs.
  *
  * docs/format.md describes the records.
  */

@@ -11,6 +11,8 @@
 #include <unistd.h>
 
 #define ADVICE_STEP (128 << 10) /* Linux cuts one request down to its read-ahead window */
+/* Such a file is asked for whole at first: that takes as long as a dozen requests of one page. */
+#define SMALL_FILE (256 << 10)
 
 bool mm_reserve(mm_buffer *buffer, size_t more) {
     if (buffer->size + more <= buffer->room) return true;
@@ -164,6 +166,10 @@ static void ask_disk(const uint8_t *map, uint64_t at, uint64_t end) {
 void mm_file_advise(mm_file *file, uint64_t at, uint64_t size) {
     uint64_t end = at + size < file->stored ? at + size : file->stored;
     if (at >= end || !file->bytes || !file->written->data.path[0]) return; /* or it is in memory */
+    if (file->stored <= SMALL_FILE && !__atomic_load_n(&file->written->advised, __ATOMIC_RELAXED)) {
+        at = 0;
+        end = file->stored;
+    }
     uint64_t first = at / MM_BLOCK, stop = (end - 1) / MM_BLOCK + 1,
              whole = file->stored / MM_BLOCK;
     if (first + 1 == __atomic_load_n(&file->written->advised, __ATOMIC_RELAXED) && ++first == stop)

@@ -31,7 +31,7 @@ typedef struct {
     uint32_t salt;
     uint8_t *checked; /* one bit for each mapped block that has passed its checksum */
     uint64_t n_checked;
-    uint64_t advised; /* the block after the last one asked of the disk */
+    uint64_t advised; /* the block after the last one asked of the disk, or 0 */
 } mm_written;
 
 typedef struct {
