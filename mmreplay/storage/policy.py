@@ -34,7 +34,12 @@ def should_share_obs(size: int, held: int) -> bool:
 
 
 def should_flush(pending_bytes: int, pending_rows: int, streams: int) -> bool:
-    """Frames are ordered by stream within one flush, so more streams wait for more rows."""
+    """Frames are ordered by stream within one flush, so more streams wait for more rows.
+
+    A single stream of frames gains nothing by waiting, and small writes keep every add short.
+    """
+    if streams == 1:
+        return pending_bytes >= 256 << 10
     return pending_bytes >= (1 << 20 if pending_rows >= 64 * streams else 16 << 20)
 
 

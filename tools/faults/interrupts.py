@@ -43,6 +43,8 @@ def _go_on(scene: Scene, has_returned: bool) -> None:
     states = scene.states[-1:] if has_returned else scene.states
     replay = scene.replay
     if replay is not None and not replay.closed:
+        if scene.sampler is not None:
+            replay.sampler = scene.sampler
         states = [_which(replay, states)]
         if scene.is_reader:
             replay.refresh()

@@ -79,6 +79,7 @@ class Scene:
     is_reader: bool = False
     check: Callable[[Any], None] = lambda _: None  # of what the call returned
     may_run_twice: bool = True
+    sampler: Any = None  # to go on with, if the call has another
 
 
 def _copy(template: Path, root: Path) -> Path:
@@ -216,10 +217,11 @@ def sample_async(template: Path, root: Path) -> Scene:
 def sample_uniformly(template: Path, root: Path) -> Scene:
     """This is the draw that takes one call into the kernel."""
     replay = _writer(template, root)
+    prioritized = replay.sampler
     replay.sampler = mmreplay.Uniform()
     fields = "obs", "action", "next_obs"
     scene = _of_writer(replay, lambda: replay.sample(4, fields=fields, overlap=True))
-    return replace(scene, check=_check_batch)
+    return replace(scene, check=_check_batch, sampler=prioritized)
 
 
 def _reader(template: Path, root: Path) -> tuple[mmreplay.Replay, list[State]]:

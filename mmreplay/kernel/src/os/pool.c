@@ -12,6 +12,7 @@
 /* Waking a thread takes about this long, so a shorter wait is spent spinning. Helpers do that only
  * while batches follow one another that closely, and otherwise leave their cores to the learner. */
 #define SPIN_NS 100000
+#define LATE_NS 1000000
 #define RECOUNT_NS 1000000000
 #define MAX_HELPERS 64
 
@@ -119,19 +120,38 @@ static void start_helpers(int count) {
     pool.avoided_core = -1;
 }
 
+/* Lets the helpers use all the caller's cores but one, or all of them if `avoided` is -1. */
+static void place_helpers(int avoided) {
+#ifdef CPU_COUNT
+    cpu_set_t cores;
+    if (avoided == pool.avoided_core || sched_getaffinity(0, sizeof cores, &cores)) return;
+    pool.avoided_core = avoided;
+    if (CPU_COUNT(&cores) < 2) return;
+    if (avoided >= 0) CPU_CLR(avoided, &cores);
+    for (int k = 0; k < pool.n_helpers; k++)
+        pthread_setaffinity_np(pool.helpers[k], sizeof cores, &cores);
+#else
+    (void)avoided;
+#endif
+}
+
 /* Where no core is idle, as just after a learner's step, Linux wakes a helper on the caller's own.
  * The two would then take turns. */
 static void keep_helpers_off_this_core(void) {
 #ifdef CPU_COUNT
-    cpu_set_t cores;
-    const int core = sched_getcpu();
-    if (core == pool.avoided_core || core < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
-    pool.avoided_core = core;
-    if (CPU_COUNT(&cores) < 2) return;
-    CPU_CLR(core, &cores);
-    for (int k = 0; k < pool.n_helpers; k++)
-        pthread_setaffinity_np(pool.helpers[k], sizeof cores, &cores);
+    place_helpers(sched_getcpu());
 #endif
+}
+
+/* A helper that is late may have lost its core to another thread, so it is given the caller's. */
+static void wait_for_helpers(const mm_job *job) {
+    struct timespec limit;
+    clock_gettime(CLOCK_REALTIME, &limit);
+    limit.tv_sec += (limit.tv_nsec + LATE_NS) / 1000000000;
+    limit.tv_nsec = (limit.tv_nsec + LATE_NS) % 1000000000;
+    while (job->working && !pthread_cond_timedwait(&pool.finished, &pool.mutex, &limit)) continue;
+    if (job->working) place_helpers(-1);
+    while (job->working) pthread_cond_wait(&pool.finished, &pool.mutex);
 }
 
 static int count_cores(void) {
@@ -198,7 +218,7 @@ void mm_complete(mm_job *job) {
     const int64_t end = mm_now() + SPIN_NS;
     while (__atomic_load_n(&job->working, __ATOMIC_RELAXED) && mm_now() < end) relax();
     lock();
-    while (job->working) pthread_cond_wait(&pool.finished, &pool.mutex);
+    if (job->working) wait_for_helpers(job);
     pool.finished_at = mm_now();
     unlock();
 }
