@@ -179,7 +179,7 @@ class Reading(Job):
     numbers: int  # How many it took.
     @property
     def is_begun(self) -> bool: ...
-    def batch(self) -> Batch:
+    def _unfinished_batch(self) -> Batch:
         """Only its ids are there before `finish` has returned."""
     def result(self) -> Batch:
         """Finishes the batch."""

@@ -33,7 +33,7 @@ def read(
             if request.pending is None:
                 return reading.result()
             request.pending.append(reading)
-            return reading.batch()
+            return reading._unfinished_batch()
         return _transitions(pin, ids, request, relabelling, None, encoded=encoded)
     steps, _, _ = pin.log.windows(
         ids, sequences.length, sequence=True, cross_runs=sequences.cross_runs

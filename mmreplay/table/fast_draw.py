@@ -31,8 +31,8 @@ class FastDraw:
         try:
             return reading.result() if reading else None
         except BaseException:
-            assert reading and self._table
-            _take_back(reading, rng or self._table.rng)
+            if reading and self._table:
+                _take_back(reading, rng or self._table.rng)
             raise
 
     def begin(

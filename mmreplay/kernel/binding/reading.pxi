@@ -250,7 +250,7 @@ cdef class Reading(Job):
         for side in range(2):
             arrays.append(self.array(strips, frames.outs[0] + side * shift, dtype, shape, <tuple> places[1], row_size))
 
-    cpdef batch(self):
+    cpdef _unfinished_batch(self):
         cdef mm_reading *c = <mm_reading *> self.c
         cdef Log log = self.log
         cdef Recipe recipe = self.recipe
@@ -293,7 +293,7 @@ cdef class Reading(Job):
         if not self.is_begun:
             raise ValueError("nothing was drawn")
         self.finish()
-        batch = self.batch()
+        batch = self._unfinished_batch()
         self.log = None  # The files may now go.
         return batch
 
