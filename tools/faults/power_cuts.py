@@ -1,6 +1,6 @@
 """Power cuts at every point of a recorded workload: python -m tools.faults.power_cuts
 
-It then leaves out each sync in turn, and expects the same checks to fail every time.
+It then leaves out each sync of a file that is kept, and expects the same checks to fail every time.
 """
 
 import argparse
@@ -134,6 +134,15 @@ def failures(
                     yield f"cut {cut}: {name} gave {found}, and may give {allowed}"
 
 
+def is_of_a_dropped_file(changes: list[Change], sync: int) -> bool:
+    """A journal may be written out, and replaced before the commit. Nothing rests on its sync."""
+    names = {node: name for change in changes[:sync] for name, node in change.names}
+    name = names.get(changes[sync].node, "")
+    header = next((c.data for c in changes[sync:] if b'"journals"' in c.data), None)
+    stem = name.removesuffix(".journal")
+    return stem != name and header is not None and stem.encode() not in header
+
+
 def campaign(place: Path, rounds: int, random_ones: int, every: int = 1) -> dict[str, int]:
     (place / "root").mkdir()
     recording, checker = record(place / "root", rounds), Checker(place)
@@ -142,11 +151,13 @@ def campaign(place: Path, rounds: int, random_ones: int, every: int = 1) -> dict
     images = len(checker.results)
     syncs = [i for i, change in enumerate(recording.changes) if change.kind == "sync"][::every]
     unnoticed = [i for i in syncs if not next(failures(recording, checker, 0, i), None)]
-    assert not unnoticed, f"leaving out the syncs at {unnoticed} went unnoticed"
+    unexplained = [i for i in unnoticed if not is_of_a_dropped_file(recording.changes, i)]
+    assert not unexplained, f"leaving out the syncs at {unexplained} went unnoticed"
     return {
         "cut points": len(recording.allowed),
         "stores opened": images,
         "syncs left out": len(syncs),
+        "needless syncs": len(unnoticed),
     }
 
 
