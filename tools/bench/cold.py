@@ -104,11 +104,11 @@ def torchrl_storage(folder: Path, recording: Play, size: int) -> Callable:
     return buffer.sample
 
 
-def timed_batches(sample: Callable, batches: int) -> tuple[float, float]:
-    """The mean ms and the mean MB read, over so many batches of 32."""
+def timed_batches(sample: Callable, batches: int) -> tuple[float, float, float]:
+    """The ms of the first of so many batches of 32, and their mean ms and mean MB read."""
     before = bytes_read()
     times = [seconds(partial(sample, 32)) * 1e3 for _ in range(batches)]
-    return statistics.mean(times), (bytes_read() - before) / batches / 1e6
+    return times[0], statistics.mean(times), (bytes_read() - before) / batches / 1e6
 
 
 def build(folder: Path, recording: Play, size: int, streams: int, codec: str) -> None:
@@ -117,41 +117,26 @@ def build(folder: Path, recording: Play, size: int, streams: int, codec: str) ->
             replay.add_batch(*step)
 
 
-def first_batches(folder: Path, opener: Callable[[], Callable]) -> list[float]:
-    """As after a restart: nothing is cached, and no checksum has been verified."""
-    sample = opener()
-    drop_from_cache(folder)
-    first, read_first = timed_batches(sample, 1)
-    later, read_later = timed_batches(sample, FIRST_BATCHES - 1)
-    share = 1 / FIRST_BATCHES
-    return [
-        first,
-        share * first + (1 - share) * later,
-        share * read_first + (1 - share) * read_later,
-    ]
-
-
 def beside_peers(folder: Path, recording: Play, size: int) -> None:
-    def always(sample: Callable) -> Callable[[], Callable]:
-        return lambda: sample
-
-    def reopened(path: Path) -> Callable:
-        return mmreplay.open(path, "r").sample
-
-    openers = {"hinted ring": always(hinted_ring(folder / "hinted ring", recording.frames, size))}
-    openers["np.memmap ring"] = always(
-        memmap_ring(folder / "np.memmap ring", recording.frames, size)
-    )
+    peers = {
+        "hinted ring": hinted_ring(folder / "hinted ring", recording.frames, size),
+        "np.memmap ring": memmap_ring(folder / "np.memmap ring", recording.frames, size),
+    }
     if size <= LARGEST_FOR_TORCHRL:
-        openers["TorchRL memmap"] = always(
-            torchrl_storage(folder / "TorchRL memmap", recording, size)
-        )
+        peers["TorchRL memmap"] = torchrl_storage(folder / "TorchRL memmap", recording, size)
+    names = list(peers)
     for codec, streams in product(("auto", "raw"), (1, 256)):
-        name = f"mmreplay {codec}, {streams}"
-        build(folder / name, recording, size, streams, codec)
-        openers[name] = partial(reopened, folder / name)
-    rounds = [[first_batches(folder / k, call) for k, call in openers.items()] for _ in range(7)]
-    found = dict(zip(openers, np.median(rounds, 0), strict=True))
+        names.append(f"mmreplay {codec}, {streams}")
+        build(folder / names[-1], recording, size, streams, codec)
+
+    def first_batches(name: str) -> tuple[float, float, float]:
+        """As after a restart: nothing is cached, and no checksum has been verified."""
+        sample = peers.get(name) or mmreplay.open(folder / name, "r").sample
+        drop_from_cache(folder / name)
+        return timed_batches(sample, FIRST_BATCHES)
+
+    rounds = [[first_batches(name) for name in names] for _ in range(7)]
+    found = dict(zip(names, np.median(rounds, 0), strict=True))
     head = ["first batch, ms", f"mean of {FIRST_BATCHES}, ms", "MB read", "hinted ring / this"]
     print_table(
         [f"{size:,} rows; codec, streams", *head],
@@ -205,7 +190,7 @@ def short_of_memory(folder: Path, recording: Play, size: int) -> None:
     with memory_limited_to(allowed):
         for name, sample in samplers.items():
             timed_batches(sample, BATCHES_TO_SETTLE)
-            found[name] = timed_batches(sample, 2000)
+            found[name] = timed_batches(sample, 2000)[1:]
     print_table(
         [f"with {allowed / 1e9:.1f} GB", "GB", "sample(32), ms", "MB read", "hinted ring / this"],
         (
@@ -226,8 +211,9 @@ def main() -> None:
     for size in args.sizes:
         with scratch() as folder:
             beside_peers(folder, recording, size)
-            for codec in ("auto", "raw") if size == min(args.sizes) else ():
-                scans(folder, f"mmreplay {codec}, 256")
+            if size == min(args.sizes):
+                scans(folder, "mmreplay auto, 256")
+                scans(folder, "mmreplay raw, 256")
     if args.short_of_memory:
         with scratch() as folder:
             short_of_memory(folder, recording, 1_000_000)
